@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-slow test-compat lint bench gpu-check
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@# The benchmark loads only this peer's loss module, which needs none of its dependencies.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps open_clip_torch
+	touch $@
+
+demo: $(INSTALLED)
+	launch/single_node.sh configs/demo.yaml $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m 'not slow' $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-compat:
+	.ci/compat
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED)
+	$(BIN)/mpcl bench $(ARGS)
+
+# Uses the machine's own Python: it needs only torch, Triton and pytest.
+gpu-check:
+	PYTHON=$(PYTHON) .ci/gpu-check

@@ -1,0 +1,1 @@
+"""Thin adapters, one per framework. Import the one that you use."""

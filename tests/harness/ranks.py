@@ -1,0 +1,89 @@
+"""Runs a function on real gloo ranks, forked from the test process so that imports are shared."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass
+class Outcome:
+    """How one rank ended. `exit_code` is None if it had to be killed."""
+
+    result: object = None
+    error: str | None = None
+    exit_code: int | None = None
+
+
+def run_ranks(world_size, function, *args, timeout=120):
+    """Return `function(rank, *args)` of every rank. Closures work; results are pickled."""
+    outcomes = rank_outcomes(world_size, function, *args, timeout=timeout, stop_on_error=True)
+    failures = [f"rank {rank}:\n{o.error}" for rank, o in enumerate(outcomes) if o.error]
+    assert not failures, "\n".join(failures)
+    codes = [outcome.exit_code for outcome in outcomes]
+    assert codes == [0] * world_size, f"exit codes {codes}; None is a hang"
+    return [outcome.result for outcome in outcomes]
+
+
+def rank_outcomes(world_size, function, *args, timeout=120, stop_on_error=False):
+    """Like `run_ranks`, for tests in which ranks are meant to die."""
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            context.Process(target=_rank_main, args=(rank, world_size, folder, function, args))
+            for rank in range(world_size)
+        ]
+        try:
+            for process in processes:
+                process.start()
+            _join(processes, timeout, stop_on_error)
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                if process.is_alive():
+                    process.kill()
+                    process.join()
+        outcomes = []
+        for rank, code in enumerate(codes):
+            file = folder / f"outcome{rank}"
+            outcome = pickle.loads(file.read_bytes()) if file.exists() else Outcome()
+            outcome.exit_code = code
+            outcomes.append(outcome)
+        return outcomes
+
+
+def _join(processes, timeout, stop_on_error):
+    deadline = time.monotonic() + timeout
+    while running := [process.sentinel for process in processes if process.is_alive()]:
+        if stop_on_error and any(process.exitcode for process in processes):
+            deadline = min(deadline, time.monotonic() + 2)
+        if not wait(running, max(0, deadline - time.monotonic())):
+            return
+
+
+def _rank_main(rank, world_size, folder, function, args):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
+    )
+    outcome = Outcome()
+    try:
+        outcome.result = function(rank, *args)
+    except BaseException:
+        outcome.error = traceback.format_exc()
+    (folder / f"partial{rank}").write_bytes(pickle.dumps(outcome))
+    (folder / f"partial{rank}").rename(folder / f"outcome{rank}")
+    sys.exit(1 if outcome.error else 0)

@@ -1,0 +1,97 @@
+"""A job's training and evaluation data."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+import torch
+
+from mpcl.train.data.config import DataConfig
+from mpcl.train.data.order import IndexedOrder, Order, ShardOrder
+from mpcl.train.data.records import DataError, Indexed, Record, UnreadableError
+from mpcl.train.data.sources import Source, open_source
+from mpcl.train.data.stream import TrainingBatches, prefetch
+from mpcl.train.data.tasks import RECIPES, Batch, Example, Retrieval, Task
+from mpcl.train.data.tokens import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Dataset:
+    """Opens and checks the files of a config. Every tensor of a batch has the rows first."""
+
+    def __init__(self, config: DataConfig, task: Task, tokenizer: Tokenizer | None = None) -> None:
+        if tokenizer is None and task != "swav":
+            raise ValueError(f"the task {task} needs a tokenizer")
+        self._config = config
+        self._recipe = RECIPES[task](config, tokenizer)
+        self._sources = {"train": self._open(config.train, task)}
+        if evaluation := config.eval or ("emoji:eval" if config.train == "emoji" else None):
+            self._sources["eval"] = self._open(evaluation, task)
+
+    def _open(self, name: str, task: Task) -> Source:
+        recipe = self._recipe
+        check = recipe.check if isinstance(recipe, Retrieval) else None
+        source = open_source(name, self._config, captions=task == "image_text", check=check)
+        if not recipe.accepts(next(iter(source))):
+            raise DataError(f"{name}: found {source.format}, but {task} needs {recipe.needs}")
+        return source
+
+    @property
+    def has_evaluation(self) -> bool:
+        return "eval" in self._sources
+
+    @property
+    def size(self) -> int | None:
+        """The number of training records; None for shards, which would have to be read."""
+        source = self._sources["train"]
+        return len(source) if isinstance(source, Indexed) else None
+
+    def training_batches(
+        self, *, rows: int, rank: int, world_size: int, seed: int, pin_memory: bool = False
+    ) -> TrainingBatches:
+        """Endless batches of `rows` rows for one of `world_size` data-parallel ranks."""
+        source, common = self._sources["train"], (self._recipe, rows, rank, world_size, seed)
+        order: Order = (
+            IndexedOrder(*common, source)
+            if isinstance(source, Indexed)
+            else ShardOrder(*common, source)
+        )
+        return TrainingBatches(order, pin_memory)
+
+    def evaluation_batches(
+        self, *, rows: int, rank: int, world_size: int, split: Literal["train", "eval"] = "eval"
+    ) -> Iterator[Batch]:
+        """Each record once, unaugmented. All ranks get as many batches; `valid` marks real rows."""
+        if split not in self._sources:
+            raise DataError("there is nothing to evaluate on. Set data.eval.")
+
+        def produce(worker: int) -> Iterator[Batch]:
+            records = self._evaluation_records(self._sources[split])
+            for step, first in enumerate(records):
+                # Of a global batch, only this rank's rows are kept.
+                batch = itertools.chain([first], itertools.islice(records, rows * world_size - 1))
+                mine = [record for row, record in enumerate(batch) if row // rows == rank]
+                if step % max(1, self._config.workers) == worker:
+                    yield self._evaluation_batch(mine, rows)
+
+        return prefetch(produce, self._config.workers)
+
+    def _evaluation_records(self, source: Source) -> Iterator[Record]:
+        if not isinstance(source, Indexed):
+            return itertools.islice(source, self._config.eval_records)
+        # Evenly spaced, because files are often sorted by class.
+        count = min(len(source), self._config.eval_records)
+        return (source[i * len(source) // count] for i in range(count))
+
+    def _evaluation_batch(self, records: list[Record], rows: int) -> Batch:
+        examples: list[Example | None] = [None] * rows
+        for row, record in enumerate(records):
+            try:
+                examples[row] = self._recipe.example(record, None)
+            except UnreadableError as error:
+                logger.warning("Left out of the evaluation: %s: %s", record.location, error)
+        padded = [example or self._recipe.padding() for example in examples]
+        valid = torch.tensor([example is not None for example in examples])
+        return self._recipe.collate(padded, training=False) | {"valid": valid}

@@ -1,0 +1,42 @@
+"""A folder of images. The subfolder that holds an image is its label."""
+
+import os
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpcl.train.data.images import SUFFIXES
+from mpcl.train.data.records import Indexed, Picture
+
+
+class ImageFolder(Indexed):
+    format = "a folder of images"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # One buffer, since a forked worker copies every page on which it touches a Python object.
+        self._names, self._offsets = bytearray(), array("q", [0])
+        for name in _walk(path, "", frozenset()):
+            self._names += os.fsencode(name)
+            self._offsets.append(len(self._names))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Picture:
+        name = os.fsdecode(bytes(self._names[self._offsets[index] : self._offsets[index + 1]]))
+        label = name.partition("/")[0] if "/" in name else None
+        return Picture(str(self._path / name), name, label=label, folder=self._path)
+
+
+def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+    """Image names in an order that all ranks share. Links are followed, but not in circles."""
+    if (real := folder.resolve()) in above:
+        return
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+        elif os.path.splitext(entry.name)[1][1:].lower() in SUFFIXES:
+            yield prefix + entry.name

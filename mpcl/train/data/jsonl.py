@@ -1,0 +1,122 @@
+"""Retrieval data, one query a line, as FlagEmbedding or Tevatron write it."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from mpcl.train.data.records import Indexed, Query
+from mpcl.train.data.text_file import Line, TextFile
+
+_FLOAT32_MAX = 3.4e38
+
+
+class JsonLines(Indexed):
+    def __init__(self, file: TextFile, check: Callable[[Query], None] | None) -> None:
+        self._file = file
+        self.format = f"JSON lines of queries and passages ({file.encoding})"
+        for line in file.lines():
+            if line.text.strip():
+                query = self._parse(line)
+                if check:
+                    check(query)
+                file.mark(line)
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def __getitem__(self, index: int) -> Query:
+        return self._parse(next(self._file.record(index)))
+
+    def _parse(self, line: Line) -> Query:
+        try:
+            fields = json.loads(line.text.rstrip(), object_pairs_hook=_object)
+            return _query(fields, self._file.location(line.number))
+        except json.JSONDecodeError as error:
+            cause = (
+                f"not valid JSON at column {error.colno} ({error.msg}). "
+                "Each line must hold one whole object, as `jq -c` writes it."
+            )
+        except RecursionError:
+            cause = "nested too deeply"
+        except ValueError as error:
+            cause = str(error)
+        raise self._file.error(line.number, cause)
+
+
+class _Repeated:
+    """The value of a key that an object has twice, which matters only if the key is used."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        key = key.strip().lower()
+        fields[key] = _Repeated if key in fields else value
+    return fields
+
+
+def _get(fields: dict[str, Any], key: str) -> Any:
+    if (value := fields.get(key)) is _Repeated:
+        raise ValueError(f"the key {key!r} appears twice")
+    return value
+
+
+def _query(fields: Any, location: str) -> Query:
+    if not isinstance(fields, dict):
+        raise ValueError("expected an object on each line. `jq -c '.[]'` unpacks an array.")
+    if "query" not in fields or ("pos" in fields) == ("positive_passages" in fields):
+        raise ValueError(
+            "expected the key 'query' and either 'pos' or 'positive_passages', but found "
+            + (", ".join(repr(key[:40]) for key in list(fields)[:12]) or "none")
+        )
+    keys = ("pos", "neg") if "pos" in fields else ("positive_passages", "negative_passages")
+    (positives, good), (negatives, bad) = (_passages(fields, key) for key in keys)
+    if not positives:
+        raise ValueError(f"{keys[0]!r} is empty, but a query needs a positive passage")
+    return Query(location, _text(_get(fields, "query"), "query"), positives, negatives, good, bad)
+
+
+def _passages(fields: dict[str, Any], key: str) -> tuple[list[str], list[float] | None]:
+    texts, own_scores = [], []
+    for passage in _as_list(_get(fields, key)):
+        if isinstance(passage, dict):
+            title = _get(passage, "title")
+            parts = ["" if title is None else title, _get(passage, "text")]
+            texts.append(" ".join(_text(part, f"{key}.text") for part in parts).strip())
+            own_scores.append(_get(passage, "score"))
+        else:
+            texts.append(_text(passage, key))
+            own_scores.append(None)
+    scores = _as_list(_get(fields, f"{key}_scores"))
+    if scores and len(scores) != len(texts):
+        raise ValueError(f"{key!r} has {len(texts)} passages, but {len(scores)} scores")
+    scores = scores or own_scores
+    return texts, None if not scores or None in scores else [_score(s, key) for s in scores]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _text(value: Any, key: str) -> str:
+    if type(value) is int:  # Exporters turn a query such as "1984" into a number.
+        return str(value)
+    if not isinstance(value, str):
+        raise ValueError(f"{key!r} must be text, but is {_brief(value)}")
+    # Text cut in the middle of an emoji keeps half a surrogate pair, which tokenizers refuse.
+    if not value.isascii():
+        value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value.strip()
+
+
+def _score(value: Any, key: str) -> float:
+    try:
+        if not isinstance(value, bool) and abs(float(value)) <= _FLOAT32_MAX:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"a score of {key!r} must be a finite number, but is {_brief(value)}")
+
+
+def _brief(value: Any) -> str:
+    return "missing or null" if value is None else json.dumps(value, default=str)[:40]

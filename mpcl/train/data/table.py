@@ -1,0 +1,144 @@
+"""open_clip's TSV or CSV: a column of image paths and a column of captions."""
+
+import csv
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from mpcl.train.data.config import DataConfig
+from mpcl.train.data.images import SUFFIXES
+from mpcl.train.data.records import Indexed, Picture
+from mpcl.train.data.text_file import Line, TextFile
+
+HEADER_LINES = 100
+_SEPARATORS = "\t,;|"
+
+
+class Table(Indexed):
+    def __init__(self, file: TextFile, config: DataConfig, captions: bool) -> None:
+        self._file, self._folder = file, file.path.parent
+        wanted = [config.image_column, *([config.text_column] if captions else [])]
+        lines = file.lines()
+        self._separator, header = self._find_header(lines, wanted, config.separator)
+        self._width = len(header)
+        self._columns = [header.index(_plain(name)) for name in wanted]
+        self.format = f"a table ({file.encoding}, separated by {self._separator!r})"
+        for line in lines:
+            cells = self._cells(line, lines)
+            # Files that were joined repeat their header.
+            if any(cells) and not self._is_header(cells, header):
+                self._check(line, cells)
+                file.mark(line)
+
+    def __len__(self) -> int:
+        return len(self._file)
+
+    def __getitem__(self, index: int) -> Picture:
+        lines = self._file.record(index)
+        line = next(lines)
+        cells = self._cells(line, lines)
+        name, *text = (cells[column] for column in self._columns)
+        location = self._file.location(line.number)
+        return Picture(location, name, text[0] if text else None, folder=self._folder)
+
+    def _find_header(
+        self, lines: Iterator[Line], wanted: list[str], separator: str | None
+    ) -> tuple[str, list[str]]:
+        """Consume the lines up to the first that names the columns, under any separator."""
+        closest: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 1, [])
+        for line in itertools.islice(lines, HEADER_LINES):
+            splits = {s: _header_cells(line.text, s) for s in separator or _SEPARATORS}
+            for candidate, cells in sorted(splits.items(), key=lambda split: -len(split[1])):
+                names = [_plain(cell) for cell in cells]
+                counts = [names.count(_plain(name)) for name in wanted]
+                if min(counts) and max(counts) > 1:
+                    twice = wanted[counts.index(max(counts))]
+                    raise self._file.error(line.number, f"two columns are named {twice!r}")
+                if min(counts):
+                    return candidate, names
+                if (likeness := (sum(counts), len(cells) > 1)) > closest[0]:
+                    closest = (likeness, line.number, cells)
+        _, number, cells = closest
+        raise self._file.error(
+            number,
+            f"expected a header with {' and '.join(map(repr, wanted))}, but found "
+            f"{', '.join(repr(cell[:40]) for cell in cells[:12])}. Add a header, or set "
+            "data.image_column, data.text_column or data.separator.",
+        )
+
+    def _is_header(self, cells: list[str], header: list[str]) -> bool:
+        return all(c < len(cells) and _plain(cells[c]) == header[c] for c in self._columns)
+
+    def _cells(self, line: Line, following: Iterator[Line]) -> list[str]:
+        """The row that starts on `line`. A quoted cell may take more from `following`."""
+        literal = [cell.strip() for cell in line.text.split(self._separator)]
+        if '"' not in line.text:
+            return literal
+        continued = False
+
+        def texts() -> Iterator[str]:
+            nonlocal continued
+            yield line.text
+            continued = True
+            for more in following:
+                if self._looks_like_row(more):
+                    return
+                yield more.text
+
+        try:
+            cells = next(_reader(texts(), self._separator))
+        except csv.Error as error:
+            if "field limit" in str(error):
+                cause = f"a quoted cell is over the limit of {csv.field_size_limit():,} characters"
+                raise self._file.error(line.number, cause) from None
+            if continued:
+                raise self._file.error(
+                    line.number,
+                    "a quote opens a cell and is not closed. Close it, or if it belongs to the "
+                    'text, write the cell as """text".',
+                ) from None
+            return self._loosely_quoted(line.text)
+        return [re.sub(r"\r\n?", "\n", cell.strip()) for cell in cells]
+
+    def _loosely_quoted(self, text: str) -> list[str]:
+        """Only a cell that is all in quotes is quoted. In `"Hi" she said` they are text."""
+        separator = re.escape(self._separator)
+        cell = rf'(?: *"((?:[^"]|"")*+)" *|([^{separator}]*)){separator}'
+        found = re.findall(cell, text.rstrip("\r\n") + self._separator)
+        return [(quoted.replace('""', '"') or bare).strip() for quoted, bare in found]
+
+    def _looks_like_row(self, line: Line) -> bool:
+        """Keeps a stray quote from swallowing the rows up to the next one."""
+        cells, image = line.text.split(self._separator), self._columns[0]
+        if len(cells) < self._width:
+            return False
+        stem, _, suffix = cells[image].strip().strip('"').lower().rpartition(".")
+        # With the path after the caption, a caption's last line also ends like a row.
+        return bool(stem) and suffix in SUFFIXES and not any('"' in c for c in cells[:image])
+
+    def _check(self, line: Line, cells: list[str]) -> None:
+        if any(cells[self._width :]) or len(cells) <= max(self._columns):
+            raise self._file.error(
+                line.number,
+                f"the row has {len(cells)} cell(s), but the header has {self._width}. Cells are "
+                f"separated by {self._separator!r}; put one that contains it in double quotes.",
+            )
+        if not cells[self._columns[0]]:
+            raise self._file.error(line.number, "the image's path is empty")
+
+
+def _reader(texts: Iterator[str], separator: str, strict: bool = True) -> Iterator[list[str]]:
+    return csv.reader(texts, delimiter=separator, skipinitialspace=separator != " ", strict=strict)
+
+
+def _header_cells(text: str, separator: str) -> list[str]:
+    try:
+        return next(_reader(iter([text]), separator, strict=False), [])
+    except csv.Error:
+        return []
+
+
+def _plain(name: str) -> str:
+    """A column's name without its case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())

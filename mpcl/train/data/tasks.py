@@ -1,0 +1,205 @@
+"""For each task: how a record becomes an example, and examples a batch."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from random import Random
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcl.train.data import images
+from mpcl.train.data.config import DataConfig
+from mpcl.train.data.records import DataError, Picture, Query, Record, UnreadableError, stable_id
+from mpcl.train.data.tokens import Tokenizer
+
+Task = Literal["image_text", "retrieval", "swav"]
+Example = dict[str, Any]
+Batch = dict[str, Any]
+
+
+@dataclass
+class Recipe(ABC):
+    config: DataConfig
+    tokenizer: Tokenizer | None
+    needs: ClassVar[str]
+
+    @abstractmethod
+    def accepts(self, record: Record) -> bool:
+        """Whether a source that starts with this record suits the task."""
+
+    @abstractmethod
+    def example(self, record: Record, random: Random | None) -> Example:
+        """A training example, or without `random` the one for evaluation."""
+
+    @abstractmethod
+    def padding(self) -> Example:
+        """What fills an evaluation batch's invalid rows."""
+
+    @abstractmethod
+    def collate(self, examples: list[Example], training: bool) -> Batch: ...
+
+    def _texts(self, tower: str, texts: list[str], length: int, prefix: str = "") -> Batch:
+        assert self.tokenizer is not None
+        tokens, mask = self.tokenizer([prefix + text for text in texts], length)
+        ids = torch.tensor([stable_id(text) for text in texts])
+        return {f"{tower}_tokens": tokens, f"{tower}_mask": mask, f"{tower}_ids": ids}
+
+    def _blank_image(self) -> Example:
+        size = self.config.image_size
+        return {"image_pixels": np.zeros((size, size, 3), np.uint8), "image_ids": -1}
+
+
+class ImageText(Recipe):
+    needs = "images with captions: a TSV or CSV file, or tar shards"
+
+    def accepts(self, record: Record) -> bool:
+        # A shard's first sample may be the odd one without a caption.
+        return isinstance(record, Picture) and not (record.text is None and record.content is None)
+
+    def example(self, record: Record, random: Random | None) -> Example:
+        assert isinstance(record, Picture)
+        if record.text is None:
+            raise UnreadableError(
+                f"{record.name} has no caption in a .txt file next to it in the shard "
+                "(`tar --sort=name` keeps a sample's files together)"
+            )
+        size, share = self.config.image_size, self.config.random_crop
+        image, image_id = images.open_image(record, math.ceil(size / math.sqrt(share)))
+        if random is None or share == 1:
+            image = images.centre_crop(image, size)
+        else:
+            image = images.random_crop(image, size, (share, 1), random)
+        return {"image_pixels": np.asarray(image), "image_ids": image_id, "text": record.text}
+
+    def padding(self) -> Example:
+        return self._blank_image() | {"text": ""}
+
+    def collate(self, examples: list[Example], training: bool) -> Batch:
+        captions = _column(examples, "text")
+        batch = _image_batch(examples) | self._texts("text", captions, self.config.text_length)
+        return batch if training else batch | {"captions": captions}
+
+
+class SwAV(Recipe):
+    needs = "images: a folder, a TSV or CSV file, or tar shards"
+
+    def accepts(self, record: Record) -> bool:
+        return isinstance(record, Picture)
+
+    def example(self, record: Record, random: Random | None) -> Example:
+        assert isinstance(record, Picture)
+        if random is None:
+            image, image_id = images.open_image(record, self.config.image_size)
+            return {
+                "image_pixels": np.asarray(images.centre_crop(image, self.config.image_size)),
+                "image_ids": image_id,
+                "labels": -1 if record.label is None else stable_id(record.label),
+            }
+        side = max(crop.size / math.sqrt(min(crop.scale)) for crop in self.config.crops)
+        image, image_id = images.open_image(record, math.ceil(side))
+        crops = []
+        for crop in self.config.crops:
+            views = [
+                images.random_crop(image, crop.size, crop.scale, random) for _ in range(crop.count)
+            ]
+            views = [images.distort(view, self.config.colour_jitter, random) for view in views]
+            crops.append(np.stack([np.asarray(view) for view in views]))
+        return {"crops": crops, "image_ids": image_id}
+
+    def padding(self) -> Example:
+        return self._blank_image() | {"labels": -1}
+
+    def collate(self, examples: list[Example], training: bool) -> Batch:
+        if not training:
+            return _image_batch(examples) | {"labels": torch.tensor(_column(examples, "labels"))}
+        sizes = zip(*_column(examples, "crops"), strict=True)
+        return {
+            "image_crops": {str(i): _channels_first(list(views)) for i, views in enumerate(sizes)},
+            "image_ids": torch.tensor(_column(examples, "image_ids")),
+        }
+
+
+class Retrieval(Recipe):
+    needs = "queries with passages: a JSONL file"
+
+    def accepts(self, record: Record) -> bool:
+        return isinstance(record, Query)
+
+    def check(self, query: Query) -> None:
+        """Runs on every line while the file is indexed, so that no job stops hours later."""
+        if self.config.hard_negatives and not query.negatives:
+            raise DataError(
+                f"{query.location}: the query has no negative passage. "
+                "Add one, or set data.hard_negatives=0."
+            )
+        unscored = query.positive_scores is None or (
+            self.config.hard_negatives and query.negative_scores is None
+        )
+        if self.config.teacher_scores and unscored:
+            raise DataError(
+                f"{query.location}: not every passage has a teacher's score. "
+                "Add the scores, or set data.teacher_scores=false."
+            )
+
+    def example(self, record: Record, random: Random | None) -> Example:
+        assert isinstance(record, Query)
+        positive = random.randrange(len(record.positives)) if random else 0
+        order = list(range(len(record.negatives)))
+        if random:
+            random.shuffle(order)
+        # Shapes are fixed, so a query with too few negatives repeats them.
+        negatives = [order[i % len(order)] for i in range(self.config.hard_negatives)]
+        example: Example = {
+            "query": record.text,
+            "passages": [record.positives[positive], *(record.negatives[i] for i in negatives)],
+        }
+        if self.config.teacher_scores:
+            good, bad = record.positive_scores or [], record.negative_scores or []
+            example["scores"] = [good[positive], *(bad[i] for i in negatives)]
+        return example
+
+    def padding(self) -> Example:
+        run = 1 + self.config.hard_negatives
+        return {"query": "", "passages": [""] * run, "scores": [0.0] * run}
+
+    def collate(self, examples: list[Example], training: bool) -> Batch:
+        config, queries = self.config, _column(examples, "query")
+        passages = [text for run in _column(examples, "passages") for text in run]
+        batch = self._texts("query", queries, config.text_length, config.query_prefix)
+        flat = self._texts("passage", passages, config.passage_length, config.passage_prefix)
+        batch |= {key: value.unflatten(0, (len(examples), -1)) for key, value in flat.items()}
+        if config.teacher_scores:
+            batch["teacher_scores"] = torch.tensor(_column(examples, "scores"), dtype=torch.float32)
+        return batch
+
+
+RECIPES: dict[Task, type[Recipe]] = {"image_text": ImageText, "retrieval": Retrieval, "swav": SwAV}
+
+
+def split_batch(batch: Batch, rows: int) -> list[Batch]:
+    """Microbatches of `rows` rows, as views. The last may be shorter."""
+    pieces = [
+        split_batch(value, rows)
+        if isinstance(value, dict)
+        else [value[start : start + rows] for start in range(0, len(value), rows)]
+        for value in batch.values()
+    ]
+    return [dict(zip(batch, values, strict=True)) for values in zip(*pieces, strict=True)]
+
+
+def _column(examples: list[Example], key: str) -> list[Any]:
+    return [example[key] for example in examples]
+
+
+def _channels_first(arrays: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.stack(arrays)).movedim(-1, -3).contiguous()
+
+
+def _image_batch(examples: list[Example]) -> Batch:
+    return {
+        "image_pixels": _channels_first(_column(examples, "image_pixels")),
+        "image_ids": torch.tensor(_column(examples, "image_ids")),
+    }

@@ -23,6 +23,8 @@ def open_image(picture: Picture, side: int) -> tuple[Image.Image, int]:
         return Image.fromarray(picture.content), stable_id(picture.content.tobytes())
     try:
         content = _read_file(picture) if picture.content is None else picture.content
+        if not content:
+            raise ValueError("the image is missing or empty")
         return _decode(content, side), stable_id(content)
     except UnidentifiedImageError:
         raise UnreadableError(f"{picture.name} is not an image in a known format") from None

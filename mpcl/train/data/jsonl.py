@@ -28,6 +28,10 @@ class JsonLines(Indexed):
         return self._parse(next(self._file.record(index)))
 
     def _parse(self, line: Line) -> Query:
+        if line.text.lstrip().startswith("["):
+            raise self._file.error(
+                line.number, "an array, but each line must hold one object. Run: jq -c '.[]' FILE"
+            )
         try:
             fields = json.loads(line.text.rstrip(), object_pairs_hook=_object)
             return _query(fields, self._file.location(line.number))
@@ -63,7 +67,7 @@ def _get(fields: dict[str, Any], key: str) -> Any:
 
 def _query(fields: Any, location: str) -> Query:
     if not isinstance(fields, dict):
-        raise ValueError("expected an object on each line. `jq -c '.[]'` unpacks an array.")
+        raise ValueError(f"expected an object, but found {_brief(fields)}")
     if "query" not in fields or ("pos" in fields) == ("positive_passages" in fields):
         raise ValueError(
             "expected the key 'query' and either 'pos' or 'positive_passages', but found "
@@ -90,8 +94,9 @@ def _passages(fields: dict[str, Any], key: str) -> tuple[list[str], list[float] 
     scores = _as_list(_get(fields, f"{key}_scores"))
     if scores and len(scores) != len(texts):
         raise ValueError(f"{key!r} has {len(texts)} passages, but {len(scores)} scores")
-    scores = scores or own_scores
-    return texts, None if not scores or None in scores else [_score(s, key) for s in scores]
+    if not scores and None not in own_scores:
+        scores = own_scores
+    return texts, [_score(score, key) for score in scores] or None
 
 
 def _as_list(value: Any) -> list[Any]:

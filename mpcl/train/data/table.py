@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.images import SUFFIXES
-from mpcl.train.data.records import Indexed, Picture
+from mpcl.train.data.records import DataError, Indexed, Picture
 from mpcl.train.data.text_file import Line, TextFile
 
 HEADER_LINES = 100
@@ -24,12 +24,16 @@ class Table(Indexed):
         self._width = len(header)
         self._columns = [header.index(_plain(name)) for name in wanted]
         self.format = f"a table ({file.encoding}, separated by {self._separator!r})"
+        has_text = False
         for line in lines:
             cells = self._cells(line, lines)
             # Files that were joined repeat their header.
             if any(cells) and not self._is_header(cells, header):
                 self._check(line, cells)
                 file.mark(line)
+                has_text = has_text or bool(cells[self._columns[-1]])
+        if len(file) and not has_text:
+            raise DataError(f"{file.path}: the column {config.text_column!r} is empty in every row")
 
     def __len__(self) -> int:
         return len(self._file)

@@ -1,0 +1,220 @@
+"""What `mpcl data` reads from clean files, from files as people save them, and from broken ones."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import webdataset
+
+from mpcl.tools.cli import main
+from mpcl.train.data import shards, text_file
+from tests.data.files import noise_png, write_shards, write_tar
+
+TSV = 'filepath\ttitle\na.jpg\tCafé "Zoë", at night\nb c.jpg\tNA\nc.png\t=1+1\nd.png\t007\n'
+CSV = 'filepath,title\na.jpg,"Café ""Zoë"", at night"\nb c.jpg,NA\nc.png,=1+1\nd.png,007\n'
+PAIRS = [
+    {"filepath": "a.jpg", "title": 'Café "Zoë", at night'},
+    {"filepath": "b c.jpg", "title": "NA"},
+    {"filepath": "c.png", "title": "=1+1"},
+    {"filepath": "d.png", "title": "007"},
+]
+QUERY = {"query": "café", "pos": ["Coffee a drink"], "neg": ["tea", "milk"]}
+SCORES = {"pos_scores": [1.5], "neg_scores": [1e-4, -2.0]}
+
+WAYS_TO_SAVE = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "old Mac": lambda text: text.replace("\n", "\r").encode(),
+    "empty rows": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """Saves the content, if there is any, and gives the records or else the message."""
+
+    def run(name, content=None, *arguments):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        code = main(["data", str(tmp_path / name), "--jsonl", *arguments])
+        out, err = capsys.readouterr()
+        assert bool(code) == bool(err)
+        return err if code else [json.loads(line) for line in out.split("\n")[:-1]]
+
+    return run
+
+
+@pytest.mark.parametrize("save", WAYS_TO_SAVE.values(), ids=WAYS_TO_SAVE)
+def test_encodings_and_line_ends_change_nothing(run, save):
+    assert run("a.tsv", save(TSV)) == run("a.csv", save(CSV)) == PAIRS
+    line = json.dumps(QUERY | SCORES, ensure_ascii=False) + "\n"
+    assert run("a.jsonl", save(line * 2)) == [QUERY | SCORES] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TSV.replace("\t", ";"),
+        TSV.replace("\t", " | "),
+        TSV.replace("filepath\ttitle", ' File Path \t"TITLE"'),
+        TSV.replace("\n", "\t\t\n"),
+        "My photos, 2024\n\n" + TSV,
+        "sep=,\n" + CSV.replace("c.png", ",\nc.png"),
+        CSV.replace("c.png", "\ufefffilepath,title\nc.png"),
+        "".join(
+            f"{i}\t" + "\t".join(row.split("\t")[::-1]) + "\n"
+            for i, row in enumerate(TSV.splitlines())
+        ),
+    ],
+)
+def test_table_layouts_change_nothing(run, text):
+    assert run("a.csv", text) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("cell", "caption"),
+    [
+        ('"Hello" she said', '"Hello" she said'),
+        ('a 12" pizza', 'a 12" pizza'),
+        ('"two\r\nlines"', "two\nlines"),
+        ('"a\ttab" ', "a\ttab"),
+        ("one\u2028line", "one\u2028line"),
+        ("", ""),
+    ],
+)
+def test_quotes_in_captions(run, cell, caption):
+    records = run("a.tsv", f"filepath\ttitle\na.jpg\t{cell}\nb.jpg\tlast\n")
+    assert [record["title"] for record in records] == [caption, "last"]
+
+
+def test_table_settings(run):
+    content = "image:caption\na.jpg:Café\n".encode("cp1252")
+    settings = ["data.image_column=image", "text_column=Caption", "separator=:", "encoding=cp1252"]
+    assert run("a.txt", content, *settings) == [{"filepath": "a.jpg", "title": "Café"}]
+    assert run("b.txt", "filepath\na, b.jpg\n", "--no-captions") == [{"filepath": "a, b.jpg"}]
+
+
+@pytest.mark.parametrize("setting", ["colum=x", "separator=ab", "encoding=klingon", "b.tar"])
+def test_bad_settings_are_refused(run, setting, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("a.tsv", TSV, setting)
+    assert setting.partition("=")[0] in capsys.readouterr().err
+
+
+def test_tevatron_gives_the_same_as_flag_embedding(run):
+    tevatron = {
+        "query_id": 7,
+        "query": "café",
+        "positive_passages": [{"docid": "1", "title": "Coffee", "text": "a drink", "score": 1.5}],
+        "negative_passages": [
+            {"title": None, "text": "tea", "score": "1e-4"},
+            {"text": "milk", "score": -2},
+        ],
+    }
+    assert run("no suffix", json.dumps(tevatron)) == [QUERY | SCORES]
+
+
+def test_loosely_typed_json(run):
+    records = run("a.jsonl", '{" Query": 1984, "POS": "cut \\ud83d", "neg": null}')
+    assert records == [{"query": "1984", "pos": ["cut \ufffd"], "neg": []}]
+
+
+GOOD = json.dumps(QUERY) + "\n\n"
+BROKEN = [
+    ("a.csv", "", ": the file is empty"),
+    ("a.csv", "filepath,title\n", "but no record"),
+    ("a.csv", "Photos\nimage,caption\na.jpg,x\n", ":2: expected a header with 'filepath' and"),
+    ("a.csv", "filepath,title,Title\n", ":1: two columns are named 'title'"),
+    ("a.csv", CSV + "e.jpg,one, two\n", ":6: the row has 3 cell(s), but the header has 2"),
+    ("a.csv", CSV + "e.jpg\n", ":6: the row has 1 cell(s)"),
+    ("a.csv", CSV + ",text\n", ":6: the image's path is empty"),
+    ("a.csv", "filepath,title\na.jpg,\n", "'title' is empty in every row"),
+    ("a.csv", CSV + 'e.jpg,"open\n', ":6: a quote opens a cell and is not closed"),
+    ("a.tsv", TSV + 'e.jpg\t"open\nf.jpg\ta size of 12"\n', ":6: a quote opens a cell"),
+    ("a.csv", CSV + 'e.jpg,"' + "x" * 140_000 + '"\n', ":6: a quoted cell is over the limit"),
+    ("a.csv", CSV.encode("cp1252"), ":2: not valid utf-8"),
+    ("a.csv", CSV.encode("utf-16")[:-1], "not valid utf-16-le"),
+    ("a.csv", CSV + "\0\0", ":6: a NUL byte"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode()), "compressed with gzip"),
+    ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
+    ("a.json", json.dumps([QUERY], indent=1), ":1: an array"),
+    ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query'"),
+    ("a.jsonl", '{"query": "a", "query": "b", "pos": "c"}', ":1: the key 'query' appears twice"),
+    ("a.jsonl", json.dumps(QUERY | {"pos": []}), ":1: 'pos' is empty"),
+    ("a.jsonl", json.dumps(QUERY | {"query": None}), ":1: 'query' must be text"),
+    ("a.jsonl", json.dumps(QUERY | {"neg_scores": [1]}), ":1: 'neg' has 2 passages, but 1 scores"),
+    ("a.jsonl", json.dumps(QUERY | {"pos_scores": [float("nan")]}), ":1: a score of 'pos'"),
+    ("a.jsonl", json.dumps(QUERY | {"pos_scores": [None]}), ":1: a score of 'pos'"),
+    ("a.jsonl", '{"a":' * 100_000, ":1: nested too deeply"),
+    ("a.tar", "not a tar file", "the shard is damaged"),
+    ("absent.tsv", None, "no such file or folder"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[case[2] for case in BROKEN])
+def test_broken_files_get_the_file_the_line_and_the_cause(run, name, content, cause):
+    message = run(name, content)
+    assert name in message and cause in message
+
+
+def test_size_limits(run, tmp_path, monkeypatch):
+    assert ":6: over the limit of" in run("a.csv", CSV + "x" * (text_file.MAX_LINE + 1))
+    monkeypatch.setattr(shards, "MAX_IMAGE_BYTES", 10)
+    write_tar(tmp_path / "a.tar", [("0.png", bytes(11))])
+    assert "0.png is over the limit" in run("a.tar")
+
+
+def test_shards_as_webdataset_writes_them(run, tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "a.tar.gz")) as shard:
+        shard.write({"__key__": "x/0", "png": noise_png(0), "txt": "Café\n", "cls": 3})
+        shard.write({"__key__": "x/1", "JPG": b"unopened", "json": {"caption": "NA"}})
+    assert run("a.tar.gz") == [
+        {"filepath": "x/0.png", "title": "Café", "label": "3"},
+        {"filepath": "x/1.jpg", "title": "NA"},
+    ]
+
+
+def test_ways_to_name_shards(run, tmp_path):
+    write_shards(tmp_path, shards=3, samples=2)
+    expected = [{"filepath": f"{i}.png", "title": f"caption {i}"} for i in range(6)]
+    for name in ("", "*.tar", "{000..002}.tar", f"000.tar::{tmp_path}/00[12].tar"):
+        assert run(name) == expected
+    assert "003.tar: no such file" in run("{000..003}.tar")
+
+
+@pytest.mark.parametrize("size", [700, 2048, 2100])
+def test_a_cut_shard_is_noticed(run, tmp_path, size):
+    whole = (write_shards(tmp_path, shards=1, samples=4) / "000.tar").read_bytes()
+    assert "cut.tar: the shard is damaged or cut short" in run("cut.tar", whole[:size])
+
+
+def test_folder_of_images(run, tmp_path):
+    for name in ("dog/b.JPG", "dog/._b.JPG", "cat/old/é.png", "cat/notes.txt", "top.webp"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "dog/circle").symlink_to(tmp_path)
+    assert run("") == [
+        {"filepath": "cat/old/é.png", "label": "cat"},
+        {"filepath": "dog/b.JPG", "label": "dog"},
+        {"filepath": "top.webp"},
+    ]
+
+
+def test_summary_in_an_ascii_locale(tmp_path):
+    (tmp_path / "a.csv").write_bytes((CSV * 2).encode())
+    output = subprocess.check_output(
+        [sys.executable, "-m", "mpcl", "data", tmp_path / "a.csv"],
+        env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
+    )
+    format, count, *records = output.decode().splitlines()
+    assert format == "format:  a table (utf-8, separated by ',')"
+    assert count == "records: 8"
+    assert [json.loads(record) for record in records] == (PAIRS * 2)[:5]

@@ -155,6 +155,7 @@ BROKEN = [
     ("a.jsonl", json.dumps(QUERY | {"pos_scores": [None]}), ":1: a score of 'pos'"),
     ("a.jsonl", '{"a":' * 100_000, ":1: nested too deeply"),
     ("a.tar", "not a tar file", "the shard is damaged"),
+    ("{0..3.tar", None, "its braces do not pair up"),
     ("absent.tsv", None, "no such file or folder"),
 ]
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
@@ -70,16 +70,17 @@ def _expand(name: str) -> list[Path]:
     """The shards of a pattern with braces or wildcards, or of several joined by `::`."""
     if "://" in name or name.startswith("pipe:"):
         raise DataError(f"{name}: only local files are read. Download or mount the data.")
-    paths = []
-    try:
-        for part in name.split("::"):
-            for pattern in braceexpand(os.path.expanduser(part), escape=False):
-                found = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern))
-                if not found:
-                    raise DataError(f"{pattern}: no such file or folder")
-                paths += map(Path, found)
-    except UnbalancedBracesError:
-        raise DataError(f"{name}: no such file, and its braces do not pair up") from None
+    paths: list[Path] = []
+    for part in name.split("::"):
+        try:
+            patterns = braceexpand(os.path.expanduser(part), escape=False)
+        except ValueError:
+            raise DataError(f"{part}: no such file, and its braces do not pair up") from None
+        for pattern in patterns:
+            found = [pattern] if os.path.isfile(pattern) else sorted(glob.glob(pattern))
+            if not found:
+                raise DataError(f"{pattern}: no such file or folder")
+            paths += map(Path, found)
     if other := next((path for path in paths if not is_shard(path)), None):
         raise DataError(f"{other}: a pattern may match only tar shards. Join other files into one.")
     return paths

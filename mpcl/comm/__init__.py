@@ -1,0 +1,45 @@
+"""Groups, the handshake, collectives and exchanges. Knows nothing of losses."""
+
+from mpcl.comm.collectives import (
+    Route,
+    all_gather,
+    neighbour_exchange,
+    neighbour_exchange_bidir,
+    swap,
+)
+from mpcl.comm.eager import never_compiled
+from mpcl.comm.exchange import EXCHANGES, Exchange, Part, Visit, open_exchange
+from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
+from mpcl.comm.handshake import by_rank, disagreement, gather_objects, handshake
+from mpcl.comm.rows import gather_rows
+from mpcl.comm.status import raise_together
+from mpcl.comm.wire import Traffic, all_max, all_sum, metered
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "EXCHANGES",
+    "Exchange",
+    "GroupLike",
+    "Part",
+    "Peers",
+    "Route",
+    "Traffic",
+    "Visit",
+    "all_gather",
+    "all_max",
+    "all_sum",
+    "by_rank",
+    "disagreement",
+    "engine_group",
+    "gather_objects",
+    "gather_rows",
+    "handshake",
+    "metered",
+    "neighbour_exchange",
+    "neighbour_exchange_bidir",
+    "never_compiled",
+    "open_exchange",
+    "raise_together",
+    "resolve",
+    "swap",
+]

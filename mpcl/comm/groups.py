@@ -1,0 +1,126 @@
+"""Turns a user's `group` argument into the ranks that take part in a call."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+DEFAULT_TIMEOUT = 600.0
+
+_Group: TypeAlias = dist.ProcessGroup | DeviceMesh | Literal["local"] | None
+GroupLike: TypeAlias = _Group | Callable[[], _Group]
+
+_engine_group: ContextVar[GroupLike] = ContextVar("mpcl_engine_group", default=None)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The ranks of one call. `rank` is the place in the group; `group` is None for one process."""
+
+    group: dist.ProcessGroup | None = None
+    rank: int = 0
+    size: int = 1
+    timeout: float = DEFAULT_TIMEOUT
+
+    def global_rank(self, rank: int) -> int:
+        if self.group is None:
+            return dist.get_rank() if dist.is_initialized() else 0
+        return dist.get_global_rank(self.group, rank)
+
+    def name(self, ranks: Iterable[int]) -> str:
+        """Group ranks as a message names them: by global rank, which is what logs show."""
+        numbers = sorted({self.global_rank(rank) for rank in ranks})
+        more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
+        return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:16]))}{more}"
+
+    def device(self, preferred: torch.device | None = None) -> torch.device:
+        """A device whose tensors the group can carry: `preferred` if it is one, else the CPU."""
+        kinds = [] if self.group is None else [kind.type for kind in self.group._device_types]
+        if preferred is not None and (not kinds or preferred.type in kinds):
+            return preferred
+        if not kinds or "cpu" in kinds:
+            return torch.device("cpu")
+        return torch.device(kinds[0], torch.accelerator.current_device_index())
+
+
+@contextmanager
+def engine_group(group: GroupLike) -> Iterator[None]:
+    """Within this block `group=None` means the given group: an engine's data-parallel one."""
+    token = _engine_group.set(group)
+    try:
+        yield
+    finally:
+        _engine_group.reset(token)
+
+
+def resolve(group: GroupLike, timeout: float = DEFAULT_TIMEOUT) -> Peers:
+    """The ranks that `group` stands for now. It never communicates."""
+    if callable(group):
+        group = group()
+    if group is None:
+        if _engine_group.get() is not None:
+            engines = _engine_group.get()
+            with engine_group(None):
+                return resolve(engines, timeout)
+        if not dist.is_initialized():
+            return Peers(timeout=timeout)
+        _refuse_world_under_model_parallelism()
+        group = dist.group.WORLD
+    if isinstance(group, str) and group == "local":
+        return Peers(timeout=timeout)
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group is a DeviceMesh of {group.ndim} dimensions. "
+                'Pass its data-parallel dimension alone, such as mesh["dp"].'
+            )
+        if group.get_coordinate() is None:
+            raise _not_a_member()
+        group = group.get_group()
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise _not_a_member()
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError(
+            "group must be a process group, a 1-D DeviceMesh, a callable that returns either, "
+            f'"local" or None; got {group!r}.'
+        )
+    if group.size() == 1:
+        return Peers(timeout=timeout)
+    return Peers(group, group.rank(), group.size(), timeout)
+
+
+def _not_a_member() -> ValueError:
+    return ValueError(
+        f"rank {dist.get_rank()} is not a member of the group that it passed. "
+        "Make the call only on the group's ranks, or pass the group that this rank belongs to."
+    )
+
+
+def _refuse_world_under_model_parallelism() -> None:
+    world = dist.get_world_size()
+    for framework, size, getter in _data_parallel_sizes():
+        if size < world:
+            raise ValueError(
+                f"group=None means all {world} ranks, but {framework}'s data-parallel group has "
+                f"{size}: the others hold the same rows, or never reach this call. "
+                f"Pass group={getter}, or use the adapter in mpcl.integrations."
+            )
+
+
+def _data_parallel_sizes() -> Iterator[tuple[str, int, str]]:
+    """Looks only at frameworks that the program has already imported."""
+    megatron = sys.modules.get("megatron.core.parallel_state")
+    if megatron is not None and megatron.is_initialized():
+        size = megatron.get_data_parallel_group().size()
+        yield "Megatron", size, "parallel_state.get_data_parallel_group"
+    mpu = getattr(sys.modules.get("deepspeed.utils.groups"), "mpu", None)
+    if hasattr(mpu, "get_data_parallel_world_size"):
+        assert mpu is not None
+        size = mpu.get_data_parallel_world_size()
+        yield "DeepSpeed", size, "engine.mpu.get_data_parallel_group"

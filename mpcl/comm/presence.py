@@ -1,0 +1,123 @@
+"""Waits for a group to arrive, and names the ranks that did not.
+
+A collective cannot tell who is missing, so a rank that has waited for a while signs the group's
+key-value store. Prompt calls, after the first, never touch the store.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch.distributed as dist
+
+from mpcl.comm.groups import Peers
+from mpcl.errors import RankTimeoutError
+
+_SIGN_AFTER_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+@dataclass
+class _History:
+    meetings: int = 0
+    failure: str | None = None
+
+
+_histories: WeakKeyDictionary[dist.ProcessGroup, _History] = WeakKeyDictionary()
+
+
+def failure_of(peers: Peers) -> str | None:
+    """Why the group can no longer be used, if a timeout or a lost link has broken it."""
+    return None if peers.group is None else _history(peers).failure
+
+
+def lost_contact(peers: Peers, partners: Sequence[int], cause: Exception) -> RankTimeoutError:
+    others = set(partners) or set(range(peers.size)) - {peers.rank}
+    return _give_up(
+        peers,
+        f"{peers.name([peers.rank])} lost contact during an exchange with {peers.name(others)}: "
+        f"a rank died, a link is down, or nothing came for {peers.timeout:g} s. Read those ranks' "
+        f"logs, check the network with `mpcl check`, and restart the job. The cause: {cause}",
+    )
+
+
+class Meeting:
+    """One arrival of all the ranks of a group at the same call."""
+
+    def __init__(self, peers: Peers, caller: str) -> None:
+        history = _history(peers)
+        if history.failure:
+            raise RankTimeoutError(f"this group broke in an earlier call: {history.failure}")
+        assert peers.group is not None
+        history.meetings += 1
+        self._peers, self._caller, self._number = peers, caller, history.meetings
+        self._store = peers.group.get_group_store()
+        self._start = time.monotonic()
+        self._signed = False
+        # NCCL connects in a group's first operation, which blocks the host until everyone comes.
+        if self._number == 1:
+            keys = [_key(rank) for rank in range(peers.size)]
+            self._sign()
+            self.wait_until(lambda: self._store.check(keys))
+
+    def wait_until(self, arrived: Callable[[], bool]) -> None:
+        try:
+            while not arrived():
+                waited = time.monotonic() - self._start
+                if waited > self._peers.timeout:
+                    raise self.failed()
+                if waited > min(_SIGN_AFTER_SECONDS, self._peers.timeout / 4):
+                    self._sign()
+                time.sleep(min(waited / 50, _LONGEST_PAUSE_SECONDS))
+        except RuntimeError as error:
+            raise lost_contact(self._peers, (), error) from error
+
+    def failed(self) -> RankTimeoutError:
+        """The error for a meeting that timed out, or that a dead rank broke up."""
+        peers, waited = self._peers, time.monotonic() - self._start
+        absent: list[int] = []
+        with suppress(RuntimeError):  # the store's host may be the rank that died
+            self._sign()
+            time.sleep(_SIGN_AFTER_SECONDS)
+            absent = [rank for rank in range(peers.size) if not self._has_signed(rank)]
+            # One of us may host the store: let the others read it before we exit.
+            time.sleep(_SIGN_AFTER_SECONDS)
+        if not absent:
+            return lost_contact(peers, (), TimeoutError(f"{self._caller} did not begin"))
+        return _give_up(
+            peers,
+            f"{peers.name(absent)} did not arrive at {self._caller}: {peers.name([peers.rank])} "
+            f"waited {waited:.0f} s (timeout={peers.timeout:g}). Every rank of the group must make "
+            "the call. On a pipeline's last stage pass the data-parallel group, not the world; "
+            "give every rank the same number of batches; read the missing ranks' logs for a "
+            "crash; or raise `timeout` if they are only slow.",
+        )
+
+    def _sign(self) -> None:
+        if not self._signed:
+            self._store.set(_key(self._peers.rank), str(self._number))
+            self._signed = True
+
+    def _has_signed(self, rank: int) -> bool:
+        return self._store.check([_key(rank)]) and int(self._store.get(_key(rank))) >= self._number
+
+
+def _key(rank: int) -> str:
+    return f"mpcl/meeting/{rank}"
+
+
+def _history(peers: Peers) -> _History:
+    assert peers.group is not None
+    return _histories.setdefault(peers.group, _History())
+
+
+def _give_up(peers: Peers, message: str) -> RankTimeoutError:
+    assert peers.group is not None
+    _history(peers).failure = message
+    # A waiting NCCL kernel would keep the process from exiting. Gloo times out by itself.
+    if "nccl" in dist.get_backend(peers.group):
+        with suppress(RuntimeError):
+            peers.group.abort()
+    return RankTimeoutError(message)

@@ -1,0 +1,174 @@
+"""The only module that hands tensors to torch.distributed, so NCCL's rules are kept here.
+
+A hop's sends and receives go in one batch, and match by order. Tensors are contiguous and of a
+type that NCCL has. Empty messages are skipped on both ends. Every buffer is held until the wait.
+Collectives carry their own timeout, since a subgroup ignores the world's.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+
+from mpcl.comm.groups import Peers
+from mpcl.comm.presence import lost_contact
+
+# The back end gives up this much later than we do, so that we can first name who is missing.
+_GRACE_SECONDS = 3.0
+_NATIVE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
+
+
+@dataclass
+class Traffic:
+    """What this rank did. On a GPU a wait only orders streams, so it takes no host time."""
+
+    operations: int = 0
+    bytes_sent: int = 0
+    seconds_waited: float = 0.0
+
+
+_meters: list[Traffic] = []
+
+
+@contextmanager
+def metered() -> Iterator[Traffic]:
+    """Count the traffic within the block. Collectives are counted as their ring algorithms."""
+    _meters.append(Traffic())
+    try:
+        yield _meters[-1]
+    finally:
+        _meters.pop()
+
+
+@dataclass
+class Pending:
+    """An operation under way. Its buffers must not be touched before `wait`."""
+
+    peers: Peers
+    works: Sequence[Any]
+    buffers: Sequence[Tensor]
+    partners: Sequence[int] = ()
+
+    def is_done(self) -> bool:
+        return all(work.is_completed() for work in self.works)
+
+    def wait(self) -> None:
+        # Gloo's sends take their timeout here. On NCCL one would block the host.
+        timed = self.partners and self.buffers[0].device.type == "cpu"
+        limit = [timedelta(seconds=self.peers.timeout)] if timed else []
+        with _on_the_wire(self.peers, self.partners):
+            for work in self.works:
+                work.wait(*limit)
+        self.works = self.buffers = self.partners = ()
+
+
+def start_hop(
+    peers: Peers, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]
+) -> Pending:
+    """Start point-to-point messages, each a tensor and the group rank at the other end."""
+    sends = [(tensor.contiguous(), peer) for tensor, peer in sends if tensor.numel()]
+    receives = [(tensor, peer) for tensor, peer in receives if tensor.numel()]
+    operations = [
+        dist.P2POp(operation, _portable(tensor), peers.global_rank(peer), peers.group)
+        for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
+        for tensor, peer in messages
+    ]
+    if not operations:
+        return Pending(peers, (), ())
+    _count(sum(tensor.nbytes for tensor, _ in sends))
+    buffers, partners = zip(*sends, *receives, strict=True)
+    with _on_the_wire(peers, partners):
+        return Pending(peers, dist.batch_isend_irecv(operations), buffers, partners)
+
+
+def start_gather(peers: Peers, part: Tensor) -> tuple[Tensor, Pending]:
+    """Start stacking every rank's `part`, of one shape, along a new first dimension."""
+    part = part.contiguous()
+    if peers.size == 1:
+        return part.unsqueeze(0).clone(), Pending(peers, (), ())
+    stacked = part.new_empty(peers.size, *part.shape)
+    if not part.numel():
+        return stacked, Pending(peers, (), ())
+    _count(part.nbytes * (peers.size - 1))
+    method = _method(peers, "all_gather_single", "_allgather_base")
+    work = method(_portable(stacked), _portable(part), _options(c10d.AllgatherOptions, peers))
+    return stacked, Pending(peers, [work], [stacked, part])
+
+
+def gather(peers: Peers, part: Tensor) -> Tensor:
+    stacked, pending = start_gather(peers, part)
+    pending.wait()
+    return stacked
+
+
+def sum_scatter(peers: Peers, stacked: Tensor) -> Tensor:
+    """The sum over ranks of `stacked[this rank]`: the adjoint of `gather`."""
+    if peers.size == 1 or not stacked.numel():
+        return stacked[0]
+    stacked = stacked.contiguous()
+    part = stacked.new_empty(stacked.shape[1:])
+    _count(part.nbytes * (peers.size - 1))
+    method = _method(peers, "reduce_scatter_single", "_reduce_scatter_base")
+    with _on_the_wire(peers):
+        method(part.view(-1), stacked.view(-1), _options(c10d.ReduceScatterOptions, peers)).wait()
+    return part
+
+
+def all_sum(peers: Peers, tensor: Tensor) -> Tensor:
+    """Sum a contiguous tensor over the ranks, in place."""
+    return _all_reduce(peers, tensor, dist.ReduceOp.SUM)
+
+
+def all_max(peers: Peers, tensor: Tensor) -> Tensor:
+    """Take each element's maximum over the ranks, in place."""
+    return _all_reduce(peers, tensor, dist.ReduceOp.MAX)
+
+
+def _all_reduce(peers: Peers, tensor: Tensor, operation: Any) -> Tensor:
+    if peers.group is not None and tensor.numel():
+        options = _options(c10d.AllreduceOptions, peers)
+        options.reduceOp = operation
+        _count(2 * tensor.nbytes * (peers.size - 1) // peers.size)
+        Pending(peers, [peers.group.allreduce([tensor.view(-1)], options)], [tensor]).wait()
+    return tensor
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    flat = tensor.view(-1)
+    return flat if tensor.dtype in _NATIVE_DTYPES else flat.view(torch.uint8)
+
+
+def _method(peers: Peers, name: str, name_before_torch_2_13: str) -> Any:
+    return getattr(peers.group, name, None) or getattr(peers.group, name_before_torch_2_13)
+
+
+def _options(kind: Any, peers: Peers) -> Any:
+    options = kind()
+    options.timeout = timedelta(seconds=peers.timeout + _GRACE_SECONDS)
+    return options
+
+
+def _count(bytes_sent: int) -> None:
+    for traffic in _meters:
+        traffic.operations += 1
+        traffic.bytes_sent += bytes_sent
+
+
+@contextmanager
+def _on_the_wire(peers: Peers, partners: Sequence[int] = ()) -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise lost_contact(peers, partners, error) from error
+    for traffic in _meters:
+        traffic.seconds_waited += time.perf_counter() - start

@@ -1,3 +1,28 @@
 """Contrastive losses that give the gradient of the whole batch in any parallel layout."""
 
+from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
+from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
+from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
+from mpcl.losses.matryoshka import MatryoshkaLoss
+from mpcl.losses.retrieval import RetrievalLoss
+from mpcl.losses.siglip import SigLipLoss
+from mpcl.losses.swav import SwAVLoss, swav_loss
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "ClipLoss",
+    "MatryoshkaLoss",
+    "NonFiniteError",
+    "RankMismatchError",
+    "RankTimeoutError",
+    "ReplayError",
+    "RetrievalLoss",
+    "SigLipLoss",
+    "SwAVLoss",
+    "all_gather",
+    "image_text_contrastive_loss",
+    "neighbour_exchange",
+    "neighbour_exchange_bidir",
+    "swav_loss",
+]

@@ -1,0 +1,268 @@
+"""SwAV, as a module with a queue and a step count, and as a function without state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, gather_rows, never_compiled
+from mpcl.losses.base import refuse
+from mpcl.losses.call import Call, Solution
+from mpcl.losses.inputs import FLOAT_DTYPES, Inputs, describe
+from mpcl.losses.options import Folder, Options, one_of, whole
+from mpcl.losses.swapped import SwappedPrediction, per_head
+
+STATE_FORMAT = 1
+
+
+class SwAVLoss(SwappedPrediction):
+    """Swapped assignments between views (Caron et al., 2020, arXiv:2006.09882).
+
+    For each assignment crop, Q = exp(scores / epsilon) over all ranks' rows and the queue's. Each
+    Sinkhorn-Knopp iteration gives every prototype equal mass, then every row. Rows then sum to 1.
+
+        L = mean over rows, other crops, assignment crops and heads of
+            -Σ Q · logsoftmax(scores / temperature), where Q gets no gradient.
+
+    Args:
+        hard_assignment_steps: Q is one-hot in this many first steps.
+        queue_length: how many of the latest global rows of `embeddings` join the Sinkhorn-Knopp,
+            scored with the current `prototypes`. Every rank holds the same queue.
+        queue_start_step: the step from which rows enter the queue.
+        double_precision: runs Sinkhorn-Knopp in float64.
+
+    The other options are common to the losses: see docs/losses.md. The step count and the queue
+    advance once per call, but not in `eval()` or on a non-finite loss, and are in `state_dict`.
+
+    Shapes:
+        scores: [num_crops * rows, prototypes], crop by crop, or a list with one per head.
+        embeddings: [num_crops * rows, width]. Needed only with a queue.
+        prototypes: [prototypes, width], or a list with one per head. Needed only with a queue.
+
+    Example:
+        >>> collapsed = torch.zeros(2 * 16, 8)  # two crops of 16 identical rows
+        >>> loss = SwAVLoss(num_crops=2, stats=True)
+        >>> round(loss(collapsed).item(), 4), round(loss.stats["assignment_entropy"].item(), 4)
+        (2.0794, 2.0794)
+    """
+
+    format_version: Tensor
+    steps: Tensor
+    queued_rows: Tensor
+    queue: Tensor
+
+    def __init__(
+        self,
+        *,
+        num_crops: int,
+        crops_for_assign: Sequence[int] = (0, 1),
+        temperature: float = 0.1,
+        epsilon: float = 0.05,
+        sinkhorn_iters: int = 3,
+        hard_assignment_steps: int = 0,
+        queue_length: int = 0,
+        queue_start_step: int = 0,
+        double_precision: bool = False,
+        group: GroupLike = None,
+        grad_reduction: str = "mean",
+        handshake: bool = True,
+        timeout: float = DEFAULT_TIMEOUT,
+        on_nonfinite: str = "propagate",
+        dump_dir: Folder = None,
+        stats: bool = False,
+    ) -> None:
+        options = Options(
+            group=group,
+            grad_reduction=grad_reduction,
+            handshake=handshake,
+            timeout=timeout,
+            on_nonfinite=on_nonfinite,
+            dump_dir=dump_dir,
+            stats=stats,
+        )
+        super().__init__(options, num_crops, crops_for_assign, temperature, epsilon, sinkhorn_iters)
+        self.hard_assignment_steps = whole("hard_assignment_steps", hard_assignment_steps, 0)
+        self.queue_length = whole("queue_length", queue_length, 0)
+        self.queue_start_step = whole("queue_start_step", queue_start_step, 0)
+        self.double_precision = bool(one_of("double_precision", double_precision, (True, False)))
+        # The state stays on the device, so that advancing it takes no host sync.
+        self.register_buffer("format_version", torch.tensor(STATE_FORMAT))
+        self.register_buffer("steps", torch.tensor(0))
+        self.register_buffer("queued_rows", torch.tensor(0))
+        # Oldest row first. The first embeddings give it its width.
+        self.register_buffer("queue", torch.zeros(len(self.crops_for_assign), queue_length, 0))
+
+    @never_compiled
+    def forward(
+        self,
+        scores: Tensor | Sequence[Tensor],
+        *,
+        embeddings: Tensor | None = None,
+        prototypes: Tensor | Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        if self.training and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(
+                "activation checkpointing ran SwAVLoss again in backward, which would advance its "
+                "step count and queue twice. Call the loss outside the checkpointed function."
+            )
+        return self._run(scores=scores, embeddings=embeddings, prototypes=prototypes)
+
+    def _check(self, inputs: Inputs) -> None:
+        super()._check(inputs)
+        settings = ("hard_assignment_steps", "queue_length", "queue_start_step", "double_precision")
+        for name in (*settings, "training"):
+            inputs.terms[name] = getattr(self, name)
+        if self.queue_length:
+            self._check_queue_inputs(inputs)
+        if self.steps.device != inputs.device:
+            self.to(inputs.device)
+        inputs.shared["the step count"] = self.steps
+
+    def _check_queue_inputs(self, inputs: Inputs) -> None:
+        if inputs.given["embeddings"] is None or inputs.given["prototypes"] is None:
+            raise ValueError("a queue needs embeddings= and prototypes=. Pass both, or no queue.")
+        embeddings = inputs.matrix("embeddings", inputs.given["embeddings"])
+        heads = [inputs.tensors[name] for name in per_head("scores", inputs.given["scores"])]
+        prototypes = per_head("prototypes", inputs.given["prototypes"])
+        if len(prototypes) != len(heads):
+            raise ValueError(
+                f"pass prototypes for each of {len(heads)} heads, not {len(prototypes)}."
+            )
+        width = inputs.terms["the width"] = self.queue.shape[2] or embeddings.shape[1]
+        expected = {"embeddings": (embeddings, len(heads[0]))} | {
+            name: (x, scores.shape[1])
+            for (name, x), scores in zip(prototypes.items(), heads, strict=True)
+        }
+        for name, (x, rows) in expected.items():
+            if inputs.matrix(name, x).shape != (rows, width):
+                raise ValueError(
+                    f"{name} must have shape [{rows}, {width}] to fit the scores, the embeddings "
+                    f"and the queue; got {describe(x)}."
+                )
+            inputs.tensors[name] = x.detach()
+
+    def _solve(self, call: Call) -> Solution:
+        dtype = torch.float64 if self.double_precision else call.zero.dtype
+        hard = self.steps < self.hard_assignment_steps if self.hard_assignment_steps else False
+        if not self.queue.numel():
+            return self._predict(call, None, None, hard, dtype)
+        rank, size, length = call.peers.rank, call.peers.size, self.queue_length
+        first, last = length * rank // size, length * (rank + 1) // size
+        share = self.queue[:, first:last].to(dtype)
+        names = per_head("prototypes", call.inputs.given["prototypes"])
+        queued = [share @ call[name].to(dtype).T for name in names]
+        present = torch.arange(first, last, device=share.device) >= length - self.queued_rows
+        return self._predict(call, queued, present, hard, dtype)
+
+    def _conclude(self, call: Call, value: Tensor) -> None:
+        if not self.training:
+            return
+        advances = value.isfinite()
+        if self.queue_length:
+            self._enqueue(call, advances & (self.steps >= self.queue_start_step))
+        self.steps = self.steps + advances
+
+    def _enqueue(self, call: Call, enters: Tensor) -> None:
+        crops = self._by_crop(call["embeddings"])
+        own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.zero.dtype)
+        rows = gather_rows(call.peers, own, call.counts("rows")).transpose(0, 1)
+        queue = self.queue.to(rows.dtype)
+        if not queue.numel():
+            queue = rows.new_zeros(len(rows), self.queue_length, rows.shape[2])
+        self.queue = torch.where(
+            enters, torch.cat([queue, rows], 1)[:, -self.queue_length :], queue
+        )
+        self.queued_rows = (self.queued_rows + enters * rows.shape[1]).clamp(max=self.queue_length)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        version = int(state_dict.get(f"{prefix}format_version", STATE_FORMAT))
+        if version > STATE_FORMAT:
+            raise ValueError(
+                f"this SwAVLoss state has format {version}, and this mpcl reads up to "
+                f"{STATE_FORMAT}. Upgrade mpcl."
+            )
+        if (queue := state_dict.get(f"{prefix}queue")) is not None:
+            if queue.shape[:2] != self.queue.shape[:2]:
+                raise ValueError(
+                    f"the stored queue has {queue.shape[0]} assignment crops and queue_length="
+                    f"{queue.shape[1]}. Build the SwAVLoss with those settings to load it."
+                )
+            self.queue = torch.empty_like(queue, device=self.queue.device)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def swav_loss(
+    scores: Tensor,
+    *,
+    num_crops: int,
+    crops_for_assign: Sequence[int],
+    temperature: float,
+    epsilon: float,
+    sinkhorn_iters: int,
+    hard: bool = False,
+    queue_scores: Tensor | None = None,
+    group: GroupLike = None,
+    grad_reduction: str = "mean",
+    handshake: bool = True,
+    timeout: float = DEFAULT_TIMEOUT,
+    on_nonfinite: str = "propagate",
+    dump_dir: Folder = None,
+) -> Tensor:
+    """`SwAVLoss` (Caron et al., 2020, arXiv:2006.09882) for one head, without state.
+
+        L = mean of -Σ sinkhorn(scores / epsilon) · logsoftmax(another crop's scores / temperature)
+
+    Shapes:
+        scores: [num_crops * rows, prototypes], crop by crop.
+        queue_scores: this rank's share, [assignment crops, queue rows, prototypes].
+
+    Example:
+        >>> scores = torch.eye(2).repeat(2, 1)  # both crops agree on each row's prototype
+        >>> settings = dict(temperature=1.0, epsilon=0.05, sinkhorn_iters=3)
+        >>> round(swav_loss(scores, num_crops=2, crops_for_assign=(0, 1), **settings).item(), 4)
+        0.3133
+    """
+    try:
+        options = Options(
+            group=group,
+            grad_reduction=grad_reduction,
+            handshake=handshake,
+            timeout=timeout,
+            on_nonfinite=on_nonfinite,
+            dump_dir=dump_dir,
+        )
+        loss = _Stateless(
+            options, num_crops, crops_for_assign, temperature, epsilon, sinkhorn_iters
+        )
+    except ValueError as error:
+        refuse("swav_loss", error, group, handshake)
+    return loss._run(scores=scores, hard=hard, queue_scores=queue_scores)
+
+
+class _Stateless(SwappedPrediction):
+    def _caller(self) -> str:
+        return "swav_loss"
+
+    def _check(self, inputs: Inputs) -> None:
+        scores = inputs.matrix("scores", inputs.given["scores"])
+        super()._check(inputs)
+        inputs.terms["hard"] = bool(one_of("hard", inputs.given["hard"], (True, False)))
+        queued, shape = inputs.given["queue_scores"], (len(self.crops_for_assign), scores.shape[1])
+        inputs.terms["queue_scores"] = "absent" if queued is None else "present"
+        if queued is None:
+            return
+        is_stack = isinstance(queued, Tensor) and queued.ndim == 3 and queued.dtype in FLOAT_DTYPES
+        if not is_stack or queued.shape[::2] != shape:
+            raise ValueError(
+                f"queue_scores must be a float tensor of shape [{shape[0]}, queue rows, {shape[1]}]"
+                f": assignment crops first and prototypes last; got {describe(queued)}."
+            )
+        inputs.tensors["queue_scores"] = queued.detach().to(scores.device)
+
+    def _solve(self, call: Call) -> Solution:
+        dtype, queue_scores = call.zero.dtype, call.get("queue_scores")
+        queued = None if queue_scores is None else [queue_scores.to(dtype)]
+        return self._predict(call, queued, None, bool(call.inputs.given["hard"]), dtype)

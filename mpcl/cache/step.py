@@ -1,0 +1,183 @@
+"""One two-pass step, as every engine's adapter drives it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from mpcl.cache import solve
+from mpcl.cache.output import MICROBATCH_LOSS, Output
+from mpcl.cache.replay_check import ReplayCheck, ReplayTolerance
+from mpcl.comm import (
+    DEFAULT_TIMEOUT,
+    GroupLike,
+    Peers,
+    engine_group,
+    handshake,
+    raise_together,
+    resolve,
+)
+from mpcl.errors import ReplayError
+from mpcl.losses.backward import Gradient, with_gradients
+from mpcl.losses.base import Loss
+
+__all__ = ["LossLike", "ReplayTolerance", "TwoPassStep"]
+
+LossLike: TypeAlias = Callable[..., Tensor]
+_CALLER = "the two-pass step"
+
+
+class TwoPassStep:
+    """The order of a step is:
+
+    1. `collect` each microbatch's output, computed without a graph.
+    2. `solve`, on the ranks that collected. Then `raise_errors`, on all the model's ranks.
+    3. Replay each microbatch, and backpropagate its `surrogate`. Then `raise_errors` again.
+
+    Only `raise_errors` raises. The rest record their error, so that a pipeline can drain.
+
+    Args:
+        loss: an mpcl loss, or a callable that takes a list of microbatches for each argument.
+        group: the engine's data-parallel group, which a loss's `group=None` then stands for.
+        engine_averages: the engine is known to average the gradients over that group.
+    """
+
+    def __init__(
+        self,
+        loss: LossLike,
+        *,
+        group: GroupLike = None,
+        replay_tolerance: ReplayTolerance = "auto",
+        engine_averages: bool = True,
+    ) -> None:
+        self._loss, self._group = loss, group
+        self._options = loss.options if isinstance(loss, Loss) else None
+        self._sums = self._options is not None and self._options.grad_reduction == "sum"
+        if self._sums and engine_averages:
+            raise ValueError(
+                'the loss has grad_reduction="sum", but this engine averages gradients over the '
+                'data-parallel group. Use the default, grad_reduction="mean".'
+            )
+        self._check = ReplayCheck(replay_tolerance)
+        self._outputs: list[Output] = []
+        self._gradients: list[dict[str, Tensor]] = []
+        self.timeout = self._options.timeout if self._options else DEFAULT_TIMEOUT
+        self.error: Exception | None = None
+        # Set by `solve`: the global loss, and the figures of a loss with `stats=True`.
+        self.value: Tensor | None = None
+        self.stats: dict[str, Tensor] = {}
+
+    def peers(self) -> Peers:
+        """The ranks whose rows make up the loss's batch."""
+        with engine_group(self._group):
+            return resolve(self._options.group if self._options else None, self.timeout)
+
+    @contextmanager
+    def recording_errors(self) -> Iterator[None]:
+        """Keep the first error for `raise_errors`, and carry on after the block."""
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+
+    def collect(self, output: Any) -> None:
+        with self.recording_errors():
+            # A copy, since a view would keep a whole activation alive.
+            self._outputs.append(self._read(output).map(lambda x: x.detach().clone()))
+
+    def solve(self, *, training: bool = True, loss_scale: Tensor | float | None = None) -> None:
+        """Run the loss on all that was collected. Every rank of its group must call this.
+
+        Args:
+            training: False computes only the value, and leaves a loss's state as it is.
+            loss_scale: what the engine multiplies a loss by. Given that, a plain callable may
+                hold parameters of its own; otherwise they are refused.
+        """
+        mode = torch.enable_grad() if training else solve.evaluating(self._loss)
+        with self.recording_errors(), engine_group(self._group), mode:
+            leaves = [solve.as_leaves(x, widen=self._options is not None) for x in self._outputs]
+            value = self._evaluate(leaves)
+            self.value, self.stats = value.detach().clone(), dict(getattr(self._loss, "stats", {}))
+            if training:
+                self._cache_gradients(value, leaves, loss_scale)
+
+    def surrogate(self, index: int, output: Any, factor: float = 1.0) -> Tensor:
+        """A zero whose gradient is `factor` times the one cached for microbatch `index`.
+
+        Each microbatch gives its gradient once. With `factor=0` it can be replayed again as
+        padding. After an error the gradient is zero, but still reaches every output.
+        """
+        with self.recording_errors():
+            if self.error is None:
+                return self._surrogate(index, self._read(output).tensors(), factor)
+        tensors = Output({0: dict(output) if hasattr(output, "keys") else output}).tensors()
+        return _zero_with_gradients([(x, torch.zeros_like(x)) for x in tensors.values()], 0.0)
+
+    def raise_errors(self, groups: Sequence[GroupLike]) -> None:
+        """Raise any rank's error on every rank. `groups` are the axes of the parallel layout."""
+        with self.recording_errors():
+            self._check.conclude()
+        # A rank that times out in the loss must still find the others listening.
+        raise_together(self.error, [resolve(g, self.timeout + 5) for g in groups], _CALLER)
+
+    def _read(self, output: Any) -> Output:
+        return Output.of(output, self._loss.positional if isinstance(self._loss, Loss) else None)
+
+    def _evaluate(self, leaves: Sequence[Output]) -> Tensor:
+        peers = self.peers()
+        with self.recording_errors():
+            call = solve.merged_call(self._loss, self._outputs, leaves)
+        raise_together(self.error, [peers], _CALLER)
+        has_own_term = leaves[0].arguments.get(MICROBATCH_LOSS) is not None
+        handshake(peers, _CALLER, terms={MICROBATCH_LOSS: "present" if has_own_term else "absent"})
+        value = solve.checked_value(call())
+        if has_own_term:
+            gain = 1 if self._sums else peers.size
+            value = value + solve.microbatch_mean(leaves, peers, value, gain)
+        return value
+
+    def _cache_gradients(
+        self, value: Tensor, leaves: Sequence[Output], loss_scale: Tensor | float | None
+    ) -> None:
+        if loss_scale is None and solve.reaches_other_leaves(value, leaves):
+            raise ValueError(
+                "the loss uses a parameter that is not in the model's output, so the engine would "
+                "neither scale nor reduce its gradient. Make it part of the model, and return it."
+            )
+        # A one-element scale would broadcast a 0-dim gradient.
+        scale = loss_scale.reshape(()) if isinstance(loss_scale, Tensor) else loss_scale or 1.0
+        if value.requires_grad:
+            (value * scale).backward()
+        self._gradients = [
+            {
+                name: x.grad.to(torch.promote_types(x.dtype, torch.float32)).div_(scale)
+                for name, x in output.tensors().items()
+                if x.grad is not None
+            }
+            for output in leaves
+        ]
+
+    def _surrogate(self, index: int, tensors: dict[str, Tensor], factor: float) -> Tensor:
+        if index >= len(self._gradients):
+            raise ReplayError(
+                f"the second pass has more than the first's {len(self._gradients)} microbatches. "
+                "Compute the loss's arguments once for each microbatch."
+            )
+        cached = self._gradients[index]
+        if factor:
+            self._check.compare(index, self._outputs[index].tensors(), tensors)
+            pairs = [(tensors[name], gradient) for name, gradient in cached.items()]
+        else:
+            pairs = [(tensors[name], torch.zeros_like(tensors[name])) for name in cached]
+        return _zero_with_gradients(pairs, factor)
+
+
+def _zero_with_gradients(pairs: Sequence[tuple[Tensor, Tensor]], factor: float) -> Tensor:
+    # Ids and a scale may be on the CPU while the features are not.
+    device = next((x.device for x, _ in pairs if not x.is_cpu), torch.device("cpu"))
+    is_double = any(x.dtype == torch.float64 for x, _ in pairs)
+    zero = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device=device)
+    gradients = [Gradient(x, g.to(device), zero + factor) for x, g in pairs if x.requires_grad]
+    return with_gradients(zero, gradients)

@@ -1,5 +1,6 @@
 """Contrastive losses that give the gradient of the whole batch in any parallel layout."""
 
+from mpcl.cache.pytorch import cached_backward
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
@@ -21,6 +22,7 @@ __all__ = [
     "SigLipLoss",
     "SwAVLoss",
     "all_gather",
+    "cached_backward",
     "image_text_contrastive_loss",
     "neighbour_exchange",
     "neighbour_exchange_bidir",

@@ -78,8 +78,8 @@ def microbatch_mean(leaves: Sequence[Output], peers: Peers, like: Tensor, gain: 
     return (sums[0] + gain * (total - total.detach())) / torch.where(sums[1] == 0, 1, sums[1])
 
 
-def reaches_other_leaves(value: Tensor, leaves: Sequence[Output]) -> bool:
-    """Whether `value` depends on a parameter that did not come through the model's output."""
+def refuse_other_leaves(value: Tensor, leaves: Sequence[Output]) -> None:
+    """Raise if `value` depends on a parameter that did not come through the model's output."""
     ours = {id(x) for output in leaves for x in output.tensors().values()}
     seen, nodes = set(), [value.grad_fn]
     while nodes:
@@ -87,9 +87,12 @@ def reaches_other_leaves(value: Tensor, leaves: Sequence[Output]) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             if hasattr(node, "variable") and id(node.variable) not in ours:
-                return True
+                raise ValueError(
+                    "the loss uses a parameter that is not in the model's output, so the engine "
+                    "would neither scale nor reduce its gradient. Make it part of the model, and "
+                    "return it."
+                )
             nodes += [child for child, _ in node.next_functions]
-    return False
 
 
 @contextmanager

@@ -1,15 +1,25 @@
 """Snapshots of what a forward pass changes, so that it can be run again."""
 
 from collections.abc import Iterable
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 
-class RandomState:
-    """Torch's generators as they are now: the CPU's, the current device's and `devices`'."""
+class Tracker(Protocol):
+    """Named random states, which Megatron and DeepSpeed keep for tensor-parallel dropout."""
 
-    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+    def get_states(self) -> dict[str, Any]: ...
+    def set_states(self, states: dict[str, Any]) -> None: ...
+
+
+class RandomState:
+    """The generators as they are now: the CPU's, the current device's, `devices`', `trackers`'."""
+
+    def __init__(
+        self, devices: Iterable[torch.device] = (), trackers: Iterable[Tracker] = ()
+    ) -> None:
         devices = {device for device in devices if device.type not in ("cpu", "meta")}
         if torch.accelerator.is_available():
             kind = torch.accelerator.current_accelerator()
@@ -18,11 +28,22 @@ class RandomState:
                 devices.add(torch.device(kind.type, torch.accelerator.current_device_index()))
         self._cpu = torch.get_rng_state()
         self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
+        self._trackers = [(tracker, _copied(tracker.get_states())) for tracker in trackers]
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
+        for tracker, states in self._trackers:
+            tracker.set_states(_copied(states))
+
+
+def _copied(states: dict[str, Any]) -> dict[str, Any]:
+    """A tracker keeps the dict that it is given, and a graph-safe one advances its generators."""
+    return {
+        name: state.clone_state() if isinstance(state, torch.Generator) else state
+        for name, state in states.items()
+    }
 
 
 class Buffers:

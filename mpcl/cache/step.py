@@ -26,7 +26,7 @@ from mpcl.losses.base import Loss
 __all__ = ["LossLike", "ReplayTolerance", "TwoPassStep"]
 
 LossLike: TypeAlias = Callable[..., Tensor]
-_CALLER = "the two-pass step"
+CALLER = "the two-pass step"
 
 
 class TwoPassStep:
@@ -87,13 +87,20 @@ class TwoPassStep:
             # A copy, since a view would keep a whole activation alive.
             self._outputs.append(self._read(output).map(lambda x: x.detach().clone()))
 
-    def solve(self, *, training: bool = True, loss_scale: Tensor | float | None = None) -> None:
+    def solve(
+        self,
+        *,
+        training: bool = True,
+        loss_scale: Tensor | float | None = None,
+        refuse_parameters: bool = False,
+    ) -> None:
         """Run the loss on all that was collected. Every rank of its group must call this.
 
         Args:
             training: False computes only the value, and leaves a loss's state as it is.
             loss_scale: what the engine multiplies a loss by. Given that, a plain callable may
                 hold parameters of its own; otherwise they are refused.
+            refuse_parameters: refuses them all the same, since the engine would not reduce them.
         """
         mode = torch.enable_grad() if training else solve.evaluating(self._loss)
         with self.recording_errors(), engine_group(self._group), mode:
@@ -101,6 +108,8 @@ class TwoPassStep:
             value = self._evaluate(leaves)
             self.value, self.stats = value.detach().clone(), dict(getattr(self._loss, "stats", {}))
             if training:
+                if loss_scale is None or refuse_parameters:
+                    solve.refuse_other_leaves(value, leaves)
                 self._cache_gradients(value, leaves, loss_scale)
 
     def surrogate(self, index: int, output: Any, factor: float = 1.0) -> Tensor:
@@ -120,7 +129,7 @@ class TwoPassStep:
         with self.recording_errors():
             self._check.conclude()
         # A rank that times out in the loss must still find the others listening.
-        raise_together(self.error, [resolve(g, self.timeout + 5) for g in groups], _CALLER)
+        raise_together(self.error, [resolve(g, self.timeout + 5) for g in groups], CALLER)
 
     def _read(self, output: Any) -> Output:
         return Output.of(output, self._loss.positional if isinstance(self._loss, Loss) else None)
@@ -129,9 +138,9 @@ class TwoPassStep:
         peers = self.peers()
         with self.recording_errors():
             call = solve.merged_call(self._loss, self._outputs, leaves)
-        raise_together(self.error, [peers], _CALLER)
+        raise_together(self.error, [peers], CALLER)
         has_own_term = leaves[0].arguments.get(MICROBATCH_LOSS) is not None
-        handshake(peers, _CALLER, terms={MICROBATCH_LOSS: "present" if has_own_term else "absent"})
+        handshake(peers, CALLER, terms={MICROBATCH_LOSS: "present" if has_own_term else "absent"})
         value = solve.checked_value(call())
         if has_own_term:
             gain = 1 if self._sums else peers.size
@@ -141,11 +150,6 @@ class TwoPassStep:
     def _cache_gradients(
         self, value: Tensor, leaves: Sequence[Output], loss_scale: Tensor | float | None
     ) -> None:
-        if loss_scale is None and solve.reaches_other_leaves(value, leaves):
-            raise ValueError(
-                "the loss uses a parameter that is not in the model's output, so the engine would "
-                "neither scale nor reduce its gradient. Make it part of the model, and return it."
-            )
         # A one-element scale would broadcast a 0-dim gradient.
         scale = loss_scale.reshape(()) if isinstance(loss_scale, Tensor) else loss_scale or 1.0
         if value.requires_grad:

@@ -1,0 +1,20 @@
+"""mpcl under Megatron-Core. Read `schedule.py` first."""
+
+from mpcl.extras import needs_extra
+
+with needs_extra("megatron"):
+    from mpcl.integrations.megatron.cpu import cpu_mode
+    from mpcl.integrations.megatron.head import ContrastiveHead
+    from mpcl.integrations.megatron.one_pass import microbatch_loss_func
+    from mpcl.integrations.megatron.packing import TowerPacking
+    from mpcl.integrations.megatron.rebind import install
+    from mpcl.integrations.megatron.schedule import global_batch_schedule
+
+__all__ = [
+    "ContrastiveHead",
+    "TowerPacking",
+    "cpu_mode",
+    "global_batch_schedule",
+    "install",
+    "microbatch_loss_func",
+]

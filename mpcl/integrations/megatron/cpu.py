@@ -1,0 +1,95 @@
+"""Points the CUDA calls that megatron-core makes at the CPU."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from mpcl.integrations.megatron.patch import patched
+
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+_CPU = torch.device("cpu")
+
+
+@contextmanager
+def cpu_mode() -> Iterator[None]:
+    """Run unmodified megatron-core on the CPU and gloo, for tests and for debugging a layout.
+
+    Build and run the model inside the block. CUDA's generator becomes the CPU's, and
+    `torch.compile` does nothing. All is put back on exit.
+    """
+    with ExitStack() as stack:
+        for owner, name, value in _replacements():
+            stack.enter_context(patched(owner, name, value))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        logger, is_news = logging.getLogger(megatron_random.__name__), _Filter()
+        logger.addFilter(is_news)
+        stack.callback(logger.removeFilter, is_news)
+        yield
+
+
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    for name in _FACTORIES:
+        yield torch, name, _on_cpu(getattr(torch, name))
+    yield Tensor, "cuda", lambda self, *_, **__: self
+    yield Tensor, "type", _type
+    yield torch.nn.Module, "cuda", lambda self, *_, **__: self
+
+    yield torch.cuda, "current_device", lambda: _CPU
+    yield torch.cuda, "synchronize", _ignore
+    yield torch.cuda, "is_current_stream_capturing", lambda: False
+    yield torch.cuda, "stream", lambda _: nullcontext()
+    for name in ("Stream", "current_stream", "default_stream"):
+        yield torch.cuda, name, _Stream
+
+    for module in (torch.cuda, torch.cuda.random):
+        yield module, "manual_seed", torch.default_generator.manual_seed
+        yield module, "get_rng_state", lambda *_, **__: torch.get_rng_state()
+        yield module, "set_rng_state", _set_rng_state
+    yield megatron_random, "_set_cuda_rng_state", _set_rng_state
+
+    # Without Transformer Engine, 0.16 uses this name but never defines it.
+    yield moe_utils, "te_general_gemm", None
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(factory)
+    def make(*args: Any, **kwargs: Any) -> Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return make
+
+
+def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Megatron's optimizers compare a tensor's type with names like "torch.cuda.FloatTensor"."""
+    if dtype is None:
+        return torch._C.TensorBase.type(self).replace("torch.", "torch.cuda.")
+    dtype = dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype
+    return torch._C.TensorBase.type(self, dtype, *args, **kwargs)
+
+
+def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
+    torch.set_rng_state(state)
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
+
+
+class _Stream:
+    __init__ = synchronize = wait_stream = wait_event = _ignore
+
+
+class _Filter(logging.Filter):
+    """With one generator for both, this warning would come at every dropout."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return "CPU RNG state changed" not in record.getMessage()

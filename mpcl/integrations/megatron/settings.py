@@ -1,0 +1,83 @@
+"""Megatron's settings under which a gradient would be wrong in silence."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from megatron.core.package_info import MAJOR, MINOR
+from megatron.core.transformer.moe.router import Router
+from torch import Tensor, nn
+
+from mpcl.cache import TwoPassStep
+
+# The setting, and the value that mpcl needs. Older versions lack some.
+_NEEDED = {
+    "overlap_moe_expert_parallel_comm": False,
+    "hybrid_context_parallel": False,
+    "gtp_weight_remat_size": 1,
+}
+
+
+def refuse_unsupported(config: Any, forward_only: bool) -> None:
+    if config.cuda_graph_impl in ("local", "full_iteration"):
+        raise ValueError(
+            f"cuda_graph_impl={config.cuda_graph_impl!r} captures a full iteration, or the order "
+            "of one, and mpcl's step has two passes and decides on the host between them. "
+            'Set cuda_graph_impl="none".'
+        )
+    for name, needed in _NEEDED.items():
+        if (found := getattr(config, name, needed)) != needed:
+            raise ValueError(f"mpcl does not support {name}={found}. Set {name}={needed}.")
+    finalizes = forward_only or config.finalize_model_grads_func is not None
+    if config.calculate_per_token_loss and not finalizes:
+        raise ValueError(
+            "under calculate_per_token_loss only the schedule can normalise the gradients. "
+            "Set config.finalize_model_grads_func=finalize_model_grads."
+        )
+
+
+def swaps_messages(config: Any) -> bool:
+    """Both neighbours are one rank, and its activations and gradients are taken for each other."""
+    return (
+        (MAJOR, MINOR) < (0, 21)
+        and config.batch_p2p_comm
+        and config.pipeline_model_parallel_size == 2
+        and config.virtual_pipeline_model_parallel_size is not None
+    )
+
+
+def weighs_by_tokens(config: Any) -> bool:
+    """Whether MoE routers multiply a loss of their own by their token count.
+
+    The gradients are then divided by the count that loss_func reports, so the two must be equal.
+    """
+    if not (config.calculate_per_token_loss and config.num_moe_experts):
+        return False
+    weights = config.moe_aux_loss_coeff
+    return any([*(weights if isinstance(weights, list) else [weights]), config.moe_z_loss_coeff])
+
+
+@contextmanager
+def routers_must_see(tokens: int, chunks: Sequence[nn.Module], step: TwoPassStep) -> Iterator[None]:
+    """Record an error if a router sees another number of tokens in a microbatch."""
+    check = functools.partial(_check_router, tokens, step)
+    with ExitStack() as stack:
+        for router in (m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)):
+            stack.enter_context(router.register_forward_pre_hook(check, with_kwargs=True))
+        yield
+
+
+def _check_router(tokens: int, step: TwoPassStep, router: Any, args: Any, kwargs: Any) -> None:
+    hidden: Tensor = args[0] if args else kwargs["input"]
+    mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
+    shards = router.config.tensor_model_parallel_size if router.config.sequence_parallel else 1
+    seen = hidden.shape[:-1].numel() * shards
+    if seen != tokens or mask is not None:
+        with step.recording_errors():
+            raise ValueError(
+                "under calculate_per_token_loss, MoE's auxiliary loss is right only if every "
+                f"router sees seq_length × micro_batch_size / context_parallel_size = {tokens} "
+                f"tokens, and one saw {seen if mask is None else 'a padding mask'}. "
+                "Set calculate_per_token_loss=False."
+            )

@@ -1,0 +1,119 @@
+"""Records what the first pass reads and draws, and gives the second pass the same."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random as megatron_random
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from mpcl.cache import RandomState, TwoPassStep
+from mpcl.errors import ReplayError
+
+
+class Generators:
+    """Torch's generators and Megatron's tensor-parallel ones, as they are now."""
+
+    def __init__(self) -> None:
+        self._torch = RandomState()
+        # Asking for the tracker would create one, of a kind that the user may not want.
+        self._tracker = megatron_random._CUDA_RNG_STATE_TRACKER
+        self._states = {} if self._tracker is None else dict(self._tracker.get_states())
+        # A tracker replaces a tensor, but advances a graph-safe generator in place.
+        self._in_place = [
+            (x, x.get_state()) for x in self._states.values() if isinstance(x, torch.Generator)
+        ]
+
+    def restore(self) -> None:
+        self._torch.restore()
+        for generator, state in self._in_place:
+            generator.set_state(state)
+        if self._states:
+            self._tracker.set_states(dict(self._states))  # it keeps the dict that it is given
+
+
+class Tape:
+    """Stands for a data iterator, which it reads once.
+
+    If that fails in the middle of a step, the tape records the error and repeats the last batch:
+    the model then runs on, and meets its peers in their collectives.
+    """
+
+    def __init__(self, source: Iterator[Any], step: TwoPassStep, keeps: bool) -> None:
+        self._source, self._step, self._keeps = source, step, keeps
+        self._recorded: deque[tuple[Any, Generators]] = deque()
+        self._replaying, self._given = False, 0
+        self._batch: Any = None
+        self.ended = False
+        # A first batch has no earlier one to repeat, so it is read before the schedule starts.
+        self._read()
+
+    def __iter__(self) -> "Tape":
+        return self
+
+    def __next__(self) -> Any:
+        if self._replaying:
+            return self._replay()
+        if self._given and not self.ended:
+            self._read()
+        self._given += 1
+        if self._keeps:
+            # The source may have drawn random numbers, and may reuse its tensors.
+            self._recorded.append((_copy(self._batch), Generators()))
+        return _copy(self._batch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def rewind_tape(self) -> None:
+        self._replaying, self._batch = True, None
+
+    def _read(self) -> None:
+        with self._step.recording_errors():
+            try:
+                self._batch = next(self._source)
+            except StopIteration:
+                self.ended = True
+                raise ValueError(
+                    f"the data iterator ended early, after {self._given} batches of this step. "
+                    "Give every rank the same number of batches, a multiple of num_microbatches, "
+                    "and pass data_iterator=None on a stage that reads none."
+                ) from None
+
+    def _replay(self) -> Any:
+        if not self._recorded:
+            raise ReplayError(
+                f"the second pass read more than the first's {self._given} batches. "
+                "forward_step must read the same batches each time that it runs."
+            )
+        batch, generators = self._recorded.popleft()
+        generators.restore()
+        return batch
+
+
+def _copy(batch: Any) -> Any:
+    """A batch that forward_step may change. `deepcopy` would copy all that a slice was cut from."""
+    return pytree.tree_map(_copy_leaf, batch)
+
+
+def _copy_leaf(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        if item.is_cpu and torch.cuda.is_initialized() and item.is_pinned():
+            return torch.empty_like(item, pin_memory=True).copy_(item)
+        with torch.enable_grad():
+            return item.clone()
+    if isinstance(item, MutableMapping):
+        duplicate = copy.copy(item)
+        for key, value in item.items():
+            duplicate[key] = _copy(value)
+        return duplicate
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        instance = copy.copy(item)
+        for field in dataclasses.fields(item):
+            object.__setattr__(instance, field.name, _copy(getattr(item, field.name)))
+        return instance
+    return copy.copy(item) if hasattr(item, "__array__") else item

@@ -11,10 +11,11 @@ from mpcl.kernels.interface import (
     Tally,
     compute_dtype,
 )
-from mpcl.kernels.matmul import row_dots
+from mpcl.kernels.matmul import ROUTES, choose_route, forced_route, processor, row_dots
 
 __all__ = [
     "BACKENDS",
+    "ROUTES",
     "Block",
     "ExpSums",
     "Kernel",
@@ -23,6 +24,9 @@ __all__ = [
     "Slopes",
     "Tally",
     "choose_kernel",
+    "choose_route",
     "compute_dtype",
+    "forced_route",
+    "processor",
     "row_dots",
 ]

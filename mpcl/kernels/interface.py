@@ -5,12 +5,15 @@ Every result is added to, or written into, a tensor that the caller owns, so blo
 in any order and nothing of size m × n outlives a tile.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+# In sides of a square tile. This bounds the copies that are made of a tile's features.
+_LONGEST_TILE = 4
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -46,9 +49,21 @@ class Block:
     drop_matches: bool = False
     ceiling: Tensor | None = None  # [m]
 
+    def tiles(self, side: int) -> Iterator[tuple[slice, slice]]:
+        """Rows and columns of tiles of at most side² entries, longer where the block is thin."""
+        m, n = len(self.a), len(self.b)
+        height = max(min(m, side * min(max(side // max(n, 1), 1), _LONGEST_TILE)), 1)
+        width = side * min(max(side // height, 1), _LONGEST_TILE)
+        for top in range(0, m, height):
+            for left in range(0, n, width):
+                yield slice(top, min(top + height, m)), slice(left, min(left + width, n))
+
 
 class ExpSums(NamedTuple):
-    """Σ exp(logit) for each row or column, held as `total * exp(peak)`."""
+    """Σ exp(logit) for each row or column, held as `total * exp(peak)`.
+
+    `peak` lies between the largest logit and the logarithm of the sum, up to rounding.
+    """
 
     peak: Tensor
     total: Tensor
@@ -92,6 +107,11 @@ class Sinks(NamedTuple):
 
     a: Tensor | None  # [m, d]
     b: Tensor | None  # [n, d]
+
+    def part(self, rows: slice, columns: slice) -> "Sinks":
+        return Sinks(
+            None if self.a is None else self.a[rows], None if self.b is None else self.b[columns]
+        )
 
 
 class Kernel(Protocol):

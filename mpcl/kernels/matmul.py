@@ -1,18 +1,120 @@
-"""The matrix products of the torch back end, always accumulated in the compute dtype."""
+"""Matrix products, always accumulated in the compute dtype, by the fastest route that torch has.
+
+The route follows from the hardware by a fixed rule. A choice by timing could differ between two
+runs, and a resumed job would then not repeat the original bit for bit.
+"""
+
+import functools
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from mpcl.kernels.interface import Sinks
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _CHUNK_ELEMENTS = 2**18
 
 
-def product(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-    """a @ b.T, in the dtype of `out`."""
-    return torch.mm(a.to(out.dtype), b.to(out.dtype).T, out=out)
+class Route:
+    """torch.mm on operands that are widened to the compute dtype."""
+
+    name = "mm"
+
+    @staticmethod
+    def takes(dtype: torch.dtype) -> bool:
+        return True
+
+    def dots(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        """a @ b.T in the dtype of `out`, which may be used to hold it."""
+        return torch.mm(a.to(out.dtype), b.to(out.dtype).T, out=out)
+
+    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
+        if sinks.a is not None:
+            self._add_product(sinks.a, gradient, b.to(gradient.dtype))
+        if sinks.b is not None:
+            self._add_product(sinks.b, gradient.T, a.to(gradient.dtype))
+
+    def _add_product(self, sink: Tensor, gradient: Tensor, features: Tensor) -> None:
+        sink.addmm_(gradient, features)
 
 
-def add_product(sink: Tensor, gradient: Tensor, features: Tensor) -> None:
-    sink.addmm_(gradient, features.to(sink.dtype))
+class OneDnnRoute(Route):
+    """oneDNN, for AMD's processors, on which the MKL behind torch.mm does not use AVX-512."""
+
+    name = "onednn"
+
+    @staticmethod
+    def takes(dtype: torch.dtype) -> bool:
+        return dtype != torch.float64 and _onednn_works()
+
+    def dots(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        # A weight that is neither contiguous nor a transpose would get a slow reference kernel.
+        return _linear(a.float(), b.float().contiguous())
+
+    def _add_product(self, sink: Tensor, gradient: Tensor, features: Tensor) -> None:
+        if gradient.is_contiguous():
+            sink += _linear(gradient, features.contiguous().T)
+        else:  # A transposed weight is free, but a transposed input is copied: pick the smaller.
+            sink += _linear(features.T, gradient).T
+
+
+class HalfRoute(Route):
+    """Half-precision operands with float32 results, which keeps a GPU on its tensor cores."""
+
+    name = "half"
+
+    @staticmethod
+    def takes(dtype: torch.dtype) -> bool:
+        return dtype in HALF_DTYPES
+
+    def dots(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+        return _half_product(a, b.T)
+
+    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
+        backpropagate_float16(*_as_float16(gradient), a, b, sinks)
+
+
+ROUTES = {route.name: route for route in (Route, OneDnnRoute, HalfRoute)}
+_forced: list[type[Route]] = []
+
+
+def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
+    route = Route
+    if _forced:
+        route = _forced[-1]
+    elif device.type == "cuda":
+        route = HalfRoute
+    elif device.type == "cpu" and "AuthenticAMD" in processor():
+        route = OneDnnRoute if torch.backends.mkldnn.enabled else Route
+    return route() if route.takes(dtype) else Route()
+
+
+@contextmanager
+def forced_route(name: str) -> Iterator[None]:
+    """For benchmarks and tests: take this route for every dtype that it can take."""
+    _forced.append(ROUTES[name])
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def backpropagate_float16(
+    gradient: Tensor, unit: Tensor, a: Tensor, b: Tensor, sinks: Sinks
+) -> None:
+    """Backpropagate `gradient * unit`, a float16 matrix and its float32 scale.
+
+    Features in bfloat16 are converted, since a bfloat16 gradient would not do: a row of it sums to
+    about zero and cancels what the features have in common, which magnifies its rounding errors.
+    """
+    for sink, matrix, features in ((sinks.a, gradient, b), (sinks.b, gradient.T, a)):
+        if sink is not None:
+            features, feature_unit = _as_float16(features)
+            sink.addcmul_(_half_product(matrix, features), unit * feature_unit)
 
 
 def row_dots(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
@@ -20,3 +122,44 @@ def row_dots(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     rows = max(1, _CHUNK_ELEMENTS // x.shape[1]) if x.device.type == "cpu" else 2**14
     chunks = zip(x.split(rows), y.split(rows), strict=True)
     return torch.cat([(p.to(dtype) * q.to(dtype)).sum(1) for p, q in chunks])
+
+
+@functools.cache
+def processor() -> str:
+    """The system's description of the first processor, which names its vendor and model."""
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return file.read(512)
+    except OSError:
+        return platform.processor()
+
+
+def _as_float16(x: Tensor) -> tuple[Tensor, Tensor | float]:
+    """`x` as float16 values times a unit, a power of two that puts the largest just below 2¹⁵."""
+    if x.dtype == torch.float16:
+        return x, 1.0
+    largest = torch.linalg.vector_norm(x, torch.inf).float().clamp_(min=2.0**-100)
+    exponent_bits = largest.view(torch.int32) & 0x7F800000
+    unit = exponent_bits.view(torch.float32) * 2.0**-14
+    return torch.div(x, unit, out=x.new_empty(x.shape, dtype=torch.float16)), unit
+
+
+def _half_product(x: Tensor, y: Tensor) -> Tensor:
+    if x.is_cuda:
+        return torch.mm(x, y, out_dtype=torch.float32)
+    return torch.mm(x.float(), y.float())  # the same arithmetic, where torch has no such kernel
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+@functools.cache
+def _onednn_works() -> bool:
+    """The operator is private, so any torch may lack it or change it."""
+    x = torch.arange(6, dtype=torch.float32, device="cpu").view(2, 3)
+    try:
+        with torch.autocast("cpu", enabled=False):
+            return torch.equal(_linear(x, x), x @ x.T)
+    except (AttributeError, RuntimeError, TypeError):
+        return False

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from mpcl.kernels.interface import Block, Tally
-from mpcl.kernels.matmul import product
 
 
 class OwnedEntries:
@@ -56,9 +55,9 @@ class Tile:
 
     @classmethod
     def compute(
-        cls, block: Block, rows: slice, columns: slice, out: Tensor, bias: Tensor | None = None
+        cls, block: Block, rows: slice, columns: slice, dots: Tensor, bias: Tensor | None
     ) -> "Tile":
-        dots = product(block.a[rows], block.b[columns], out)
+        """`dots` is overwritten with the logits."""
         owned = OwnedEntries(block, rows, columns)
         matches = dropped = None
         for row_ids, column_ids in block.ids:
@@ -66,13 +65,16 @@ class Tile:
             matches = equal if matches is None else matches.logical_or_(equal)
         if matches is not None:
             owned.write(matches, False)
+            matches = _unless_empty(matches)
             dropped = matches if block.drop_matches else None
         if block.ceiling is not None:
             above = dots > block.ceiling[rows, None]
             owned.write(above, False)
-            dropped = above if dropped is None else above.logical_or_(dropped)
+            dropped = _unless_empty(above if dropped is None else above.logical_or_(dropped))
         if bias is None:
             logits = dots.mul_(block.scale)
+        elif dots.is_cpu:  # where addcmul does not vectorise over a scalar
+            logits = torch.add(bias, dots, alpha=float(block.scale), out=dots)
         else:
             logits = torch.addcmul(bias, dots, block.scale, out=dots)
         return cls(rows, columns, logits, owned, matches, dropped)
@@ -94,3 +96,8 @@ class Tile:
             tally.kept_logits[rows] += kept.sum(1)
             if tally.column_kept_logits is not None:
                 tally.column_kept_logits[self.columns] += kept.sum(0)
+
+
+def _unless_empty(mask: Tensor) -> Tensor | None:
+    """On the CPU a look at a mask costs a fortieth of applying it. Elsewhere it is a host sync."""
+    return None if mask.is_cpu and not mask.view(torch.uint8).amax() else mask

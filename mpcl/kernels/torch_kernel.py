@@ -2,22 +2,22 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mpcl.kernels import shortcuts
 from mpcl.kernels.interface import Block, ExpSums, Sinks, Slopes, Tally, compute_dtype
-from mpcl.kernels.matmul import add_product
+from mpcl.kernels.matmul import choose_route
 from mpcl.kernels.tile import Tile
 
-_CPU_TILE = (1024, 1024)
-_ACCELERATOR_TILE = (4096, 8192)
+# A CPU's tile stays in its cache. A GPU's must outlast the launch of each kernel on it.
+_CPU_TILE_SIDE, _ACCELERATOR_TILE_SIDE = 1024, 4096
 # If all of a call's logits fit in this, the second pass reuses them and saves a matmul.
 _KEPT_TILES_BYTES = 32 * 2**20
-# Exponents are clamped here: results that underflow, and denormal operands, are far slower.
-_LOWEST_EXPONENT = {torch.float32: -75.0, torch.float64: -650.0}
+# Below this many entries, a shortcut's check costs more than the shortcut saves.
+_SMALLEST_SHORTCUT = 2**17
 # Above this, softplus(x) equals x in float64.
 _SOFTPLUS_THRESHOLD = 40.0
 
@@ -27,8 +27,9 @@ class TorchKernel:
 
     def __init__(self, features: Tensor, revisited_logits: int = 0) -> None:
         dtype = compute_dtype(features.dtype)
-        self._tile_shape = _CPU_TILE if features.device.type == "cpu" else _ACCELERATOR_TILE
-        self._floor = _LOWEST_EXPONENT[dtype]
+        self._side = _CPU_TILE_SIDE if features.is_cpu else _ACCELERATOR_TILE_SIDE
+        self._route = choose_route(features.device, features.dtype)
+        self._floor = shortcuts.LOWEST_EXPONENT[dtype]
         self._workspace = [features.new_empty(0, dtype=dtype)] * 2
         self._keeps_tiles = 0 < revisited_logits * dtype.itemsize <= _KEPT_TILES_BYTES
         self._kept: deque[Tile] = deque()
@@ -36,18 +37,21 @@ class TorchKernel:
     def softmax_sums(
         self, block: Block, rows: ExpSums, columns: ExpSums | None, tally: Tally
     ) -> None:
-        for spans in self._spans(block):
-            scratch = self._buffer(1, *spans)
-            out = torch.empty_like(scratch) if self._keeps_tiles else self._buffer(0, *spans)
-            tile = Tile.compute(block, *spans, out)
+        for spans in block.tiles(self._side):
+            tile, scratch = self._tile(block, *spans), self._buffer(1, *spans)
             tile.owned.read(tile.logits, block.owners.logits)
             tile.add_to(tally, scratch)
-            tile.fill_all_but_kept(tile.logits, -math.inf)
-            self._absorb(tile.logits, 1, rows.part(tile.rows), scratch)
-            if columns is not None:
-                self._absorb(tile.logits, 0, columns.part(tile.columns), scratch)
+            logits = tile.fill_all_but_kept(tile.logits, -math.inf)
             if self._keeps_tiles:
                 self._kept.append(tile)
+            if columns is None:
+                self._absorb(logits, 1, rows.part(tile.rows), scratch)
+            elif _tries_shortcut(logits) and (both := shortcuts.shared_sums(logits, scratch)):
+                _merge(rows.part(tile.rows), both[0])
+                _merge(columns.part(tile.columns), both[1])
+            else:
+                self._absorb(logits, 1, rows.part(tile.rows), scratch)
+                self._absorb(logits, 0, columns.part(tile.columns), scratch)
 
     def softmax_gradients(
         self,
@@ -58,45 +62,54 @@ class TorchKernel:
         match_gradient: float,
         sinks: Sinks,
     ) -> None:
-        for spans in self._spans(block):
-            if self._keeps_tiles:
-                tile = self._kept.popleft()
-            else:
-                tile = Tile.compute(block, *spans, self._buffer(0, *spans))
+        for spans in block.tiles(self._side):
+            tile = self._kept.popleft() if self._keeps_tiles else self._tile(block, *spans)
             scratch = self._buffer(1, *spans)
-            if columns is not None:
-                self._slope(tile.logits, 0, columns.part(tile.columns), scratch)
-            gradient = self._slope(tile.logits, 1, rows.part(tile.rows), tile.logits)
-            if columns is not None:
-                gradient += scratch
-            if tile.matches is not None and match_gradient:
+            gradient = self._probabilities(
+                tile.logits, rows.part(tile.rows), columns and columns.part(tile.columns), scratch
+            )
+            if rows.offset is not None:
+                gradient -= rows.offset[tile.rows, None]
+            if columns is not None and columns.offset is not None:
+                gradient -= columns.offset[tile.columns]
+            if tile.matches is not None and match_gradient and not block.drop_matches:
                 gradient.add_(scratch.copy_(tile.matches), alpha=match_gradient)
             if tile.dropped is not None:
                 gradient.masked_fill_(tile.dropped, 0.0)
             tile.owned.write(gradient, 0.0 if owned is None else owned)
-            _backpropagate(block, tile, gradient, sinks)
+            self._backpropagate(block, tile, gradient, sinks)
 
     def sigmoid(self, block: Block, bias: Tensor, tally: Tally, sinks: Sinks | None) -> Tensor:
         sums = [bias.new_zeros(2)]
-        for spans in self._spans(block):
-            scratch = self._buffer(1, *spans)
-            tile = Tile.compute(block, *spans, self._buffer(0, *spans), bias)
+        for spans in block.tiles(self._side):
+            tile, scratch = self._tile(block, *spans, bias), self._buffer(1, *spans)
             tile.owned.read(tile.logits, block.owners.logits)
             tile.add_to(tally, scratch)
             # With x = -y * logit, the loss is softplus(x) and G is -y * sigmoid(x).
             x = _negate_positives(tile, tile.logits, scratch).clamp_(min=self._floor)
             if tile.dropped is not None:
                 x.masked_fill_(tile.dropped, self._floor)
-            loss = F.softplus(x, 1.0, _SOFTPLUS_THRESHOLD, out=scratch).sum()
+            loss = _softplus_and_sigmoid(x, scratch)
             if sinks is None:
                 sums.append(F.pad(loss[None], (0, 1)))
             else:
-                gradient = _negate_positives(tile, self._flush(x.sigmoid_()), scratch)
+                gradient = _negate_positives(tile, x, scratch)
                 sums.append(torch.stack([loss, gradient.sum()]))
-                _backpropagate(block, tile, gradient, sinks)
+                self._backpropagate(block, tile, gradient, sinks)
             if len(sums) == 256:
                 sums = [torch.stack(sums).sum(0)]
         return torch.stack(sums).sum(0)
+
+    def _tile(self, block: Block, rows: slice, columns: slice, bias: Tensor | None = None) -> Tile:
+        out = self._buffer(0, rows, columns)
+        if self._keeps_tiles:
+            self._workspace[0] = out.new_empty(0)
+        dots = self._route.dots(block.a[rows], block.b[columns], out)
+        return Tile.compute(block, rows, columns, dots, bias)
+
+    def _backpropagate(self, block: Block, tile: Tile, gradient: Tensor, sinks: Sinks) -> None:
+        a, b = block.a[tile.rows], block.b[tile.columns]
+        self._route.backpropagate(gradient, a, b, sinks.part(tile.rows, tile.columns))
 
     def _absorb(self, logits: Tensor, dim: int, sums: ExpSums, scratch: Tensor) -> None:
         peak = torch.maximum(sums.peak, logits.amax(dim))
@@ -104,28 +117,49 @@ class TorchKernel:
         sums.total.mul_((sums.peak - peak).exp_()).add_(terms.sum(dim))
         sums.peak.copy_(peak)
 
+    def _probabilities(
+        self, logits: Tensor, rows: Slopes, columns: Slopes | None, scratch: Tensor
+    ) -> Tensor:
+        """Overwrite `logits` with the rows' and the columns' slopes, before their offsets."""
+        if columns is None:
+            return self._slope(logits, 1, rows, logits)
+        if _tries_shortcut(logits):
+            shared = shortcuts.shared_slopes(logits, rows, columns, scratch)
+            if shared is not None:
+                return shared
+        of_columns = self._slope(logits, 0, columns, scratch)
+        return self._slope(logits, 1, rows, logits).add_(of_columns)
+
     def _slope(self, logits: Tensor, dim: int, slopes: Slopes, out: Tensor) -> Tensor:
         exponent = torch.sub(logits, slopes.peak.unsqueeze(dim), out=out)
         exponent += slopes.log_weight.unsqueeze(dim)
         # Only entries that are overwritten later can reach the upper bound.
-        slope = self._flush(exponent.clamp_(self._floor, -self._floor).exp_())
-        return slope if slopes.offset is None else slope.sub_(slopes.offset.unsqueeze(dim))
-
-    def _flush(self, values: Tensor) -> Tensor:
-        """Make exact zeros of what was clamped."""
-        return F.threshold_(values, 2 * math.exp(self._floor), 0.0)
-
-    def _spans(self, block: Block) -> Iterator[tuple[slice, slice]]:
-        (m, n), (height, width) = (len(block.a), len(block.b)), self._tile_shape
-        for top in range(0, m, height):
-            for left in range(0, n, width):
-                yield slice(top, min(top + height, m)), slice(left, min(left + width, n))
+        return _flush(exponent.clamp_(self._floor, -self._floor).exp_())
 
     def _buffer(self, index: int, rows: slice, columns: slice) -> Tensor:
         height, width = rows.stop - rows.start, columns.stop - columns.start
         if len(self._workspace[index]) < height * width:
             self._workspace[index] = self._workspace[index].new_empty(height * width)
         return self._workspace[index][: height * width].view(height, width)
+
+
+def _tries_shortcut(tile: Tensor) -> bool:
+    return tile.is_cpu and tile.numel() >= _SMALLEST_SHORTCUT
+
+
+def _merge(sums: ExpSums, more: ExpSums) -> None:
+    peak = torch.maximum(sums.peak, more.peak)
+    sums.total.mul_((sums.peak - peak).exp_()).addcmul_(more.total, (more.peak - peak).exp_())
+    sums.peak.copy_(peak)
+
+
+def _softplus_and_sigmoid(x: Tensor, scratch: Tensor) -> Tensor:
+    """Return Σ softplus(x) and overwrite `x` with sigmoid(x)."""
+    loss = shortcuts.shared_softplus(x, scratch) if _tries_shortcut(x) else None
+    if loss is None:
+        loss = F.softplus(x, 1.0, _SOFTPLUS_THRESHOLD, out=scratch).sum()
+        _flush(x.sigmoid_())
+    return loss
 
 
 def _negate_positives(tile: Tile, values: Tensor, scratch: Tensor) -> Tensor:
@@ -135,8 +169,6 @@ def _negate_positives(tile: Tile, values: Tensor, scratch: Tensor) -> Tensor:
     return values
 
 
-def _backpropagate(block: Block, tile: Tile, gradient: Tensor, sinks: Sinks) -> None:
-    if sinks.a is not None:
-        add_product(sinks.a[tile.rows], gradient, block.b[tile.columns])
-    if sinks.b is not None:
-        add_product(sinks.b[tile.columns], gradient.T, block.a[tile.rows])
+def _flush(values: Tensor) -> Tensor:
+    """Make exact zeros of the exponentials that were clamped."""
+    return F.threshold_(values, 2 * math.exp(shortcuts.LOWEST_EXPONENT[values.dtype]), 0.0)

@@ -1,0 +1,119 @@
+"""Two small towers with dropout, and the one process that they are compared with."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.harness.compare import assert_equal
+from tests.layouts.table import CASES, WIDTH
+
+CLIP = CASES[0]
+DEPTH = 4
+# This rank's dropout masks as they were first drawn, by block and row.
+_drawn = {}
+
+
+class Block(nn.Module):
+    """A layer of each tower. Rows carry their numbers, so that one process can reuse the masks."""
+
+    generator = None
+    masks = None
+
+    def __init__(self, index):
+        super().__init__()
+        self.index, self.a, self.b = index, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, inputs):
+        a, b, rows = inputs
+        mask = self.mask([(self.index, row) for row in rows.tolist()]).to(a)
+        return a + self.a(a).tanh() * mask[:, 0], b + self.b(b).tanh() * mask[:, 1], rows
+
+    def mask(self, keys):
+        if self.masks is not None:
+            return torch.stack([self.masks[key] for key in keys])
+        if not self.training:
+            return torch.ones(len(keys), 2, WIDTH)
+        mask = (torch.rand(len(keys), 2, WIDTH, generator=self.generator) > 0.3).float()
+        for key, row in zip(keys, mask, strict=True):
+            _drawn.setdefault(key, row)
+        return mask
+
+
+class Head(nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+        self.log_scale = nn.Parameter(torch.tensor([math.log(3.0)]))
+        self.bias = nn.Parameter(torch.tensor([-0.4]))
+
+    def forward(self, inputs):
+        a, b, rows = inputs
+        return self.case.arguments(0.3 * a, 0.3 * b, self.log_scale.exp(), self.bias, rows % 7)
+
+
+class Towers(nn.Sequential):
+    def __init__(self, case=CLIP, dtype=torch.float64):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            super().__init__(*map(Block, range(DEPTH)), Head(case))
+        self.to(dtype)
+
+    def forward(self, a, b, rows):
+        return super().forward((a, b, rows))
+
+
+class Batch:
+    """One step's rows, of which replica r holds chunks of `split[r]` rows."""
+
+    def __init__(self, split, seed=0, dtype=torch.float64):
+        self.split, total = split, sum(map(sum, split))
+        a, b = torch.randn(2, total, WIDTH, generator=torch.Generator().manual_seed(seed))
+        self.whole = (a.to(dtype), b.to(dtype), torch.arange(total))
+        _drawn.clear()
+        torch.manual_seed(1000 * seed + (dist.get_rank() if dist.is_initialized() else 0))
+
+    def chunks(self, replica):
+        sizes, first = sum(self.split, []), sum(map(len, self.split[:replica]))
+        chunks = list(zip(*(x.split(sizes) for x in self.whole), strict=True))
+        return chunks[first : first + len(self.split[replica])]
+
+
+class OneProcess:
+    """The whole batch in float64 through a dense loss, with the masks that the ranks drew."""
+
+    def __init__(self, case=CLIP, group=None):
+        self.model, self.dense, self.group = Towers(case), case.dense(), group
+
+    def solve(self, batch, weights=None):
+        """The value and the gradients, at `weights` or at those of a new model."""
+        if weights is not None:
+            self.model.load_state_dict(weights)
+        masks = merged(_drawn, self.group)
+        for block in list(self.model)[:DEPTH]:
+            block.masks = masks or None
+        self.model.train(bool(masks)).zero_grad()
+        a, b, rows = batch.whole
+        value = self.dense(**self.model(a.double(), b.double(), rows))
+        value.backward()
+        return value.detach(), {name: p.grad for name, p in self.model.named_parameters()}
+
+    def check(self, batch, value, model, tolerance=1e-10, factor=1):
+        expected, gradients = self.solve(batch)
+        assert_equal(value, expected, tolerance, "value")
+        for (name, gradient), p in zip(gradients.items(), model.parameters(), strict=True):
+            assert_equal(whole(p.grad), factor * gradient, tolerance, name)
+
+
+def merged(items, group=None):
+    """The union of every rank's dict."""
+    if not dist.is_initialized():
+        return dict(items)
+    parts = [None] * dist.get_world_size(group)
+    dist.all_gather_object(parts, items, group)
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def whole(x):
+    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()

@@ -1,0 +1,140 @@
+"""Drop-ins for GradCache's decorators (Gao et al., 2021, arXiv:2101.06983).
+
+`mpcl.cached_backward` does the same in one call, and also takes care of DDP and FSDP2.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from mpcl.cache import Buffers, RandomState, ReplayTolerance
+from mpcl.cache.replay_check import ReplayCheck, check_tolerance
+from mpcl.comm import GroupLike, all_gather
+from mpcl.losses.inputs import describe
+
+__all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
+
+_Result = TypeVar("_Result")
+_Outputs = Tensor | Sequence[Tensor]
+
+
+def cached(
+    func: Callable[..., _Outputs], *, replay_tolerance: ReplayTolerance = "auto"
+) -> Callable[..., tuple[Any, ...]]:
+    """Make a model call return `(*reps, closure)`: its outputs as leaves without a graph.
+
+    After the loss's backward, `closure(reps)` runs the call again, with the same random state and
+    autocast, and backpropagates the leaves' gradients. The buffers of a module that is `func` or
+    one of its arguments advance once.
+
+    Example:
+        >>> model = nn.Linear(3, 1)
+        >>> rep, closure = cached(model)(torch.ones(2, 3))
+        >>> rep.sum().backward()
+        >>> closure(rep)
+        >>> model.bias.grad
+        tensor([2.])
+    """
+    check_tolerance(replay_tolerance)
+
+    @functools.wraps(func, updated=())
+    def first_pass(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        call = _Call(func, args, kwargs, replay_tolerance)
+        return *call.leaves, call.replay
+
+    return first_pass
+
+
+class _Call:
+    def __init__(self, func: Any, args: Any, kwargs: Any, tolerance: ReplayTolerance) -> None:
+        self._run, self._tolerance = functools.partial(func, *args, **kwargs), tolerance
+        given = [func, getattr(func, "__self__", None), *tree_leaves((args, kwargs))]
+        self._modules = [x for x in given if isinstance(x, nn.Module)]
+        self._devices = {x.device for x in given if isinstance(x, Tensor)}
+        self._state = RandomState(self._devices)
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", *([accelerator.type] if accelerator else []))
+        ]
+        with torch.no_grad():
+            self.leaves = [x.clone() for x in _tensors(self._run())]
+        for leaf in self.leaves:
+            leaf.requires_grad_(leaf.is_floating_point())
+        # Autocast would reuse the weights that it has just cast without a graph.
+        torch.clear_autocast_cache()
+
+    def replay(self, cache_reps: _Outputs) -> None:
+        reps = _tensors(cache_reps)
+        if len(reps) != len(self.leaves) or all(rep.grad is None for rep in reps):
+            raise ValueError(
+                f"the closure needs its call's {len(self.leaves)} outputs, with their gradients. "
+                "Run the loss's backward first, then pass the tensors that came with the closure."
+            )
+        check = ReplayCheck(self._tolerance)
+        with ExitStack() as afterwards:
+            afterwards.callback(RandomState(self._devices).restore)
+            afterwards.callback(Buffers(*self._modules).restore)
+            self._state.restore()
+            with ExitStack() as as_before, torch.enable_grad():
+                for kind, dtype, enabled in self._autocasts:
+                    as_before.enter_context(torch.autocast(kind, dtype, enabled))
+                outputs = _tensors(self._run())
+                check.compare(0, _named(reps), _named(outputs))
+            check.conclude()
+            learning = [i for i, x in enumerate(outputs) if x.requires_grad]
+            learning = [i for i in learning if reps[i].grad is not None]
+            gradients: Any = [reps[i].grad for i in learning]
+            torch.autograd.backward([outputs[i] for i in learning], gradients)
+
+
+def _tensors(outputs: _Outputs) -> Sequence[Tensor]:
+    tensors = [outputs] if isinstance(outputs, Tensor) else outputs
+    if not _are_tensors(tensors, tuple | list):
+        raise ValueError(f"cached needs a tensor or a tuple of tensors; got {describe(outputs)}.")
+    return tensors
+
+
+def _are_tensors(items: Any, kind: Any) -> bool:
+    return isinstance(items, kind) and bool(items) and all(isinstance(x, Tensor) for x in items)
+
+
+def _named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"output {index}": x.detach() for index, x in enumerate(tensors)}
+
+
+def cat_input_tensor(func: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Make each list of tensors among the arguments arrive concatenated along its first axis."""
+    return _converting(func, lambda x: torch.cat(x) if _are_tensors(x, list) else x)
+
+
+def gather_input_tensor(
+    func: Callable[..., _Result], axis: int = 0, *, group: GroupLike = None
+) -> Callable[..., _Result]:
+    """Make each tensor among the arguments arrive gathered along `axis`; a 0-dim one stays.
+
+    Only this rank's part gets a gradient, so after DDP's mean the towers have 1/ranks of the true
+    one, as in GradCache. Ranks may hold different sizes along `axis`.
+    """
+
+    def gathered(x: Any) -> Any:
+        has_axes = isinstance(x, Tensor) and x.ndim > 0
+        return all_gather(x, group, dim=axis, grad="local") if has_axes else x
+
+    return _converting(func, gathered)
+
+
+def _converting(
+    func: Callable[..., _Result], convert: Callable[[Any], Any]
+) -> Callable[..., _Result]:
+    @functools.wraps(func, updated=())
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        # Sorted, so that all ranks gather in one order.
+        return func(*map(convert, args), **{name: convert(kwargs[name]) for name in sorted(kwargs)})
+
+    return call

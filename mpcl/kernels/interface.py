@@ -75,6 +75,11 @@ class ExpSums(NamedTuple):
     def part(self, span: slice) -> "ExpSums":
         return ExpSums(self.peak[span], self.total[span])
 
+    def add_(self, more: "ExpSums") -> None:
+        peak = torch.maximum(self.peak, more.peak)
+        self.total.mul_((self.peak - peak).exp_()).addcmul_(more.total, (more.peak - peak).exp_())
+        self.peak.copy_(peak)
+
 
 class Slopes(NamedTuple):
     """A row's or column's term in a logit's gradient: `exp(logit - peak + log_weight) - offset`.
@@ -100,6 +105,8 @@ class Tally(NamedTuple):
     kept: Tensor | None = None  # [m]
     kept_logits: Tensor | None = None  # [m]
     column_kept_logits: Tensor | None = None  # [n]
+    # Not a result: each logit is summed as its distance from its row's origin, if there is one.
+    origin: Tensor | None = None  # [m]
 
 
 class Sinks(NamedTuple):

@@ -85,14 +85,16 @@ class Tile:
 
     def add_to(self, tally: Tally, scratch: Tensor) -> None:
         rows = self.rows
+        origin = 0.0 if tally.origin is None else tally.origin[rows, None]
         if self.matches is not None and tally.matches is not None:
             tally.matches[rows] += scratch.copy_(self.matches).sum(1)
         if self.matches is not None and tally.match_logits is not None:
-            tally.match_logits[rows] += scratch.copy_(self.matches).mul_(self.logits).sum(1)
+            distances = torch.sub(self.logits, origin, out=scratch)
+            tally.match_logits[rows] += distances.mul_(self.matches).sum(1)
         if tally.kept is not None:
             tally.kept[rows] += self.fill_all_but_kept(scratch.fill_(1), 0.0).sum(1)
         if tally.kept_logits is not None:
-            kept = self.fill_all_but_kept(scratch.copy_(self.logits), 0.0)
+            kept = self.fill_all_but_kept(torch.sub(self.logits, origin, out=scratch), 0.0)
             tally.kept_logits[rows] += kept.sum(1)
             if tally.column_kept_logits is not None:
                 tally.column_kept_logits[self.columns] += kept.sum(0)

@@ -47,8 +47,8 @@ class TorchKernel:
             if columns is None:
                 self._absorb(logits, 1, rows.part(tile.rows), scratch)
             elif _tries_shortcut(logits) and (both := shortcuts.shared_sums(logits, scratch)):
-                _merge(rows.part(tile.rows), both[0])
-                _merge(columns.part(tile.columns), both[1])
+                rows.part(tile.rows).add_(both[0])
+                columns.part(tile.columns).add_(both[1])
             else:
                 self._absorb(logits, 1, rows.part(tile.rows), scratch)
                 self._absorb(logits, 0, columns.part(tile.columns), scratch)
@@ -145,12 +145,6 @@ class TorchKernel:
 
 def _tries_shortcut(tile: Tensor) -> bool:
     return tile.is_cpu and tile.numel() >= _SMALLEST_SHORTCUT
-
-
-def _merge(sums: ExpSums, more: ExpSums) -> None:
-    peak = torch.maximum(sums.peak, more.peak)
-    sums.total.mul_((sums.peak - peak).exp_()).addcmul_(more.total, (more.peak - peak).exp_())
-    sums.peak.copy_(peak)
 
 
 def _softplus_and_sigmoid(x: Tensor, scratch: Tensor) -> Tensor:

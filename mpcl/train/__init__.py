@@ -1,1 +1,1 @@
-"""The reference trainer: a client of the public interface, meant to be copied."""
+"""The reference trainer, a client of mpcl's public interface. Start reading at `loop.py`."""

@@ -1,0 +1,1 @@
+../mpcl/train/demo.yaml

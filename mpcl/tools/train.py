@@ -1,0 +1,64 @@
+"""`mpcl train`: one rank of a launched job, or the command that starts a job on this node."""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from mpcl.extras import needs_extra
+from mpcl.train.errors import JobError
+
+with needs_extra("train"):
+    from mpcl.train.config_file import load_config
+    from mpcl.train.data import DataError
+    from mpcl.train.layout import describe
+    from mpcl.train.loss import build_loss
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="mpcl train",
+        description="Train from a config file. Outside a launcher, this starts the config's "
+        "ranks on this node. Running the same command again resumes.",
+    )
+    parser.add_argument("config", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in optimizer.lr=1e-4")
+    parser.add_argument("--dry-run", action="store_true", help="check and print the layout only")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from the deepspeed runner
+    arguments = parser.parse_intermixed_args(argv)
+    try:
+        config = load_config(arguments.config, arguments.overrides)
+        build_loss(config)  # checks its options
+        if arguments.dry_run:
+            print(describe(config))
+        elif config.engine.ranks > 1 and "RANK" not in os.environ:
+            return _start_ranks(config.engine.ranks, argv)
+        else:
+            with needs_extra("train"):
+                from mpcl.train.loop import train
+            train(config)
+    except (JobError, DataError) as error:
+        sys.stderr.write(f"mpcl train: {error}\n")  # in one piece, since ranks share the stream
+        return 1
+    return 0
+
+
+def _start_ranks(count: int, argv: Sequence[str]) -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    runner = [sys.executable, "-m", "deepspeed.launcher.runner", "--quiet", "--hostfile="]
+    runner += [f"--num_gpus={count}", f"--master_port={port}", "--no_python", "--no_local_rank"]
+    # Given --num_gpus, the runner would replace the user's choice of GPUs with the first few.
+    environment = dict(os.environ)
+    chosen = environment.pop("CUDA_VISIBLE_DEVICES", None)
+    restore = [] if chosen is None else ["env", f"CUDA_VISIBLE_DEVICES={chosen}"]
+    if sys.platform == "linux":
+        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    rank = [*restore, sys.executable, "-u", "-m", "mpcl", "train", *argv]
+    try:
+        return subprocess.call([*runner, *rank], env=environment)
+    except KeyboardInterrupt:  # the terminal has told the ranks too
+        return 130

@@ -1,0 +1,211 @@
+"""Every setting of a training job, and the arithmetic that must hold between them."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from mpcl.train.data import DataConfig, Task
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+# The keys of DeepSpeed's JSON that the trainer fills in, and the settings that it fills them from.
+_DERIVED_DEEPSPEED_KEYS = {
+    "train_batch_size": "batch.size",
+    "train_micro_batch_size_per_gpu": "batch.microbatch",
+    "gradient_accumulation_steps": "batch.size",
+    "gradient_clipping": "optimizer.clip",
+    "optimizer": "optimizer",
+    "scheduler": "optimizer",
+    "bf16": "engine.precision",
+    "fp16": "engine.precision",
+}
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class EngineConfig(Section):
+    name: Literal["megatron", "zero", "pipeline"] = "megatron"
+    ranks: PositiveInt = 1
+    stages: PositiveInt = 1
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    precision: Literal["fp32", "bf16"] = "fp32"
+    deepspeed: dict[str, Any] = {}
+
+    @property
+    def replicas(self) -> int:
+        return self.ranks // self.stages
+
+    @property
+    def zero_stage(self) -> int:
+        zero = self.deepspeed.get("zero_optimization", {})
+        stage = zero.get("stage", 0) if isinstance(zero, dict) else None
+        _require(stage in range(4), "DeepSpeed's zero_optimization needs a stage from 0 to 3")
+        return int(stage or 0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(
+            self.ranks % self.stages == 0,
+            f"engine.ranks ({self.ranks}) must be a multiple of engine.stages ({self.stages})",
+        )
+        if self.name == "zero":
+            _require(self.stages == 1, "the zero engine has no pipeline: set engine.stages=1")
+        _require(
+            self.zero_stage < 2 or self.name != "pipeline",
+            f"DeepSpeed's pipeline takes ZeRO stage 0 or 1, not {self.zero_stage}",
+        )
+        for key, setting in _DERIVED_DEEPSPEED_KEYS.items():
+            _require(
+                self.deepspeed.get(key, "auto") == "auto",
+                f"remove {key!r} from the DeepSpeed config: the trainer sets it from {setting}",
+            )
+        return self
+
+
+class BatchConfig(Section):
+    size: PositiveInt = 512
+    microbatch: PositiveInt = 64
+    negatives: Literal["batch", "microbatch"] = "batch"
+
+
+class TowerConfig(Section):
+    width: PositiveInt = 128
+    depth: NonNegativeInt = 2
+    heads: PositiveInt = 4
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(
+            self.width % self.heads == 0,
+            f"width ({self.width}) must be a multiple of heads ({self.heads})",
+        )
+        return self
+
+
+class ImageTowerConfig(TowerConfig):
+    patch_size: PositiveInt = 8
+
+
+class TextTowerConfig(TowerConfig):
+    vocab_size: Annotated[int, Field(ge=2)] = 8192
+    tokenizer: str | None = None
+
+
+class ModelConfig(Section):
+    embed_dim: PositiveInt = 128
+    dropout: Fraction = 0.0
+    image: ImageTowerConfig = ImageTowerConfig()
+    text: TextTowerConfig = TextTowerConfig()
+    prototypes: PositiveInt = 3000
+    pretrained: str | None = None
+    pooling: Literal["mean", "first"] = "mean"
+
+
+class LossConfig(Section):
+    name: Literal["siglip", "clip", "retrieval", "swav"] = "siglip"
+    scale: Annotated[float, Field(gt=0, le=100)] = 10.0
+    learn_scale: bool = True
+    bias: float = -10.0
+    options: dict[str, Any] = {}
+
+
+class OptimizerConfig(Section):
+    lr: PositiveFloat = 1e-3
+    min_lr: NonNegativeFloat = 0.0
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.1
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    eps: PositiveFloat = 1e-8
+    clip: NonNegativeFloat = 1.0
+
+
+class Config(Section):
+    output: Annotated[str, Field(min_length=1)] = "runs/job"
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: PositiveInt = 1000
+    eval_every: NonNegativeInt = 0
+    save_every: NonNegativeInt = 1000
+    keep_checkpoints: PositiveInt = 2
+    engine: EngineConfig = EngineConfig()
+    batch: BatchConfig = BatchConfig()
+    model: ModelConfig = ModelConfig()
+    loss: LossConfig = LossConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    data: DataConfig = DataConfig()
+
+    @property
+    def task(self) -> Task:
+        name = self.loss.name
+        return "image_text" if name == "siglip" or name == "clip" else name
+
+    @property
+    def towers(self) -> dict[str, TowerConfig]:
+        """The towers that the task trains."""
+        names = {"image_text": ("image", "text"), "retrieval": ("text",), "swav": ("image",)}
+        return {name: getattr(self.model, name) for name in names[self.task]}
+
+    @property
+    def local_rows(self) -> int:
+        return self.batch.size // self.engine.replicas
+
+    @property
+    def microbatches(self) -> int:
+        return self.local_rows // self.batch.microbatch
+
+    def learning_rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine towards `min_lr`. Steps count from 1."""
+        peak, floor, warmup = self.optimizer.lr, self.optimizer.min_lr, self.optimizer.warmup_steps
+        if step <= warmup:
+            return peak * step / warmup
+        progress = (step - warmup - 1) / (self.steps - warmup)
+        return floor + (peak - floor) * (1 + math.cos(math.pi * progress)) / 2
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        engine, batch = self.engine, self.batch
+        _require(
+            batch.size % (engine.replicas * batch.microbatch) == 0,
+            f"batch.size ({batch.size}) must be a multiple of {engine.replicas * batch.microbatch}"
+            f": {engine.replicas} data-parallel ranks × batch.microbatch ({batch.microbatch})",
+        )
+        _require(
+            batch.negatives == "batch" or engine.name == "megatron",
+            "batch.negatives=microbatch needs engine.name=megatron",
+        )
+        _require(
+            self.model.pretrained is None or (self.task, engine.name) == ("retrieval", "zero"),
+            "model.pretrained needs loss.name=retrieval and engine.name=zero",
+        )
+        depth = max(tower.depth for tower in self.towers.values())
+        _require(
+            engine.stages <= max(depth, 2),
+            f"a depth of {depth} leaves some of the {engine.stages} stages without layers: "
+            "lower engine.stages or deepen the model",
+        )
+        if "image" in self.towers:
+            patch = self.model.image.patch_size
+            crops = self.data.crops if self.task == "swav" else []
+            for size in (self.data.image_size, *(crop.size for crop in crops)):
+                _require(
+                    size % patch == 0,
+                    f"images of {size} pixels do not divide into model.image.patch_size ({patch})",
+                )
+        return self

@@ -1,0 +1,51 @@
+"""What the training loop needs from Megatron or DeepSpeed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mpcl.extras import needs_extra
+from mpcl.train.config import Config
+from mpcl.train.data import Batch
+
+
+class Engine(Protocol):
+    """Every rank calls each method together."""
+
+    replica: int
+    """This rank's place among the data-parallel ranks."""
+    pipeline_group: Any
+    """The ranks that together hold one copy of the model, or None if this rank does."""
+
+    def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
+        """Take one optimizer step. The last stage, at least, returns the loss."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """This stage's weights, under their names in the whole model."""
+
+    def save(self, folder: Path) -> None:
+        """Write the model and the optimizer."""
+
+    def load(self, folder: Path) -> None: ...
+
+
+@contextmanager
+def open_engine(config: Config, loss: Any, device: torch.device) -> Iterator[Engine]:
+    # Each framework takes seconds to import, so a job imports only its own.
+    if config.engine.name == "megatron":
+        from mpcl.integrations.megatron import cpu_mode
+
+        with cpu_mode() if device.type == "cpu" else nullcontext():
+            from mpcl.train.engines.megatron import MegatronEngine
+
+            yield MegatronEngine(config, loss, device)
+    else:
+        with needs_extra("deepspeed"):
+            from mpcl.train.engines.deepspeed import PipelineEngine, ZeroEngine
+
+        kind = ZeroEngine if config.engine.name == "zero" else PipelineEngine
+        yield kind(config, loss, device)

@@ -1,0 +1,143 @@
+"""Training with Megatron's pipeline schedule, DDP and optimizer."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.enums import ModelType
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from mpcl.integrations.megatron import global_batch_schedule, microbatch_loss_func
+from mpcl.train import apex
+from mpcl.train.checkpoint import write_tensors
+from mpcl.train.config import Config
+from mpcl.train.data import Batch
+from mpcl.train.errors import JobError
+from mpcl.train.loss import labels
+from mpcl.train.model import Model
+
+
+class Stage(nn.Module):
+    """A `Model` with the attributes that Megatron's schedule looks for."""
+
+    model_type = ModelType.encoder_or_decoder
+    share_embeddings_and_output_weights = False
+
+    def __init__(self, model: Model, config: TransformerConfig) -> None:
+        super().__init__()
+        self.model, self.config = model, config
+        self.pre_process = parallel_state.is_pipeline_first_stage()
+        self.received: Tensor | None = None
+
+    def set_input_tensor(self, tensors: list[Tensor | None]) -> None:
+        (self.received,) = tensors
+
+    def forward(self, microbatch: Batch) -> Any:
+        return self.model(microbatch if self.pre_process else self.received)
+
+
+class MegatronEngine:
+    def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
+        _refuse_unusable_apex(device)
+        stages, adam = config.engine.stages, config.optimizer
+        bf16 = config.engine.precision == "bf16"
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        parallel_state.initialize_model_parallel(pipeline_model_parallel_size=stages)
+        self.config, self.device = config, device
+        self.stage = parallel_state.get_pipeline_model_parallel_rank()
+        self.replica = parallel_state.get_data_parallel_rank()
+        self.pipeline_group = parallel_state.get_pipeline_model_parallel_group()
+
+        self.model = Model(config, self.stage, stages, device).to(dtype)
+        schedule_config = TransformerConfig(
+            num_layers=stages,
+            num_attention_heads=1,
+            hidden_size=self.model.packed_shape[-1],
+            pipeline_model_parallel_size=stages,
+            pipeline_dtype=dtype,
+            params_dtype=dtype,
+            bf16=bf16,
+            finalize_model_grads_func=finalize_model_grads,
+        )
+        self.ddp = DistributedDataParallel(
+            schedule_config,
+            DistributedDataParallelConfig(grad_reduce_in_fp32=True),
+            Stage(self.model, schedule_config),
+        )
+        optimizer_config = OptimizerConfig(
+            lr=adam.lr,
+            weight_decay=adam.weight_decay,
+            adam_beta1=adam.beta1,
+            adam_beta2=adam.beta2,
+            adam_eps=adam.eps,
+            clip_grad=adam.clip,
+            params_dtype=dtype,
+            bf16=bf16,
+        )
+        self.optimizer = get_megatron_optimizer(optimizer_config, [self.ddp])
+
+        self.loss_func: Callable[[dict[str, Any]], Any]
+        if config.batch.negatives == "batch":
+            self.forward_backward = global_batch_schedule(loss)
+            self.loss_func = lambda arguments: arguments
+        else:
+            self.forward_backward = get_forward_backward_func()
+            self.loss_func = microbatch_loss_func(loss)
+
+    def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
+        self.ddp.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        results = self.forward_backward(
+            forward_step_func=self._forward_step,
+            data_iterator=iter(microbatches),
+            model=self.ddp,
+            num_microbatches=len(microbatches),
+            seq_length=self.model.packed_shape[0],
+            micro_batch_size=self.model.packed_shape[1],
+            forward_only=False,
+        )
+        for group in self.optimizer.param_groups:  # as Megatron's scheduler would
+            group["lr"] = learning_rate
+            group["weight_decay"] = self.config.optimizer.weight_decay * group["wd_mult"]
+        self.optimizer.step()
+        return torch.stack([result["loss"] for result in results]).mean() if results else None
+
+    def _forward_step(self, microbatches: Iterator[Batch], model: nn.Module) -> tuple[Any, Any]:
+        microbatch = next(microbatches)
+        given = labels(self.config, microbatch)
+        return model(microbatch), lambda learned: self.loss_func(learned | given)
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.model.state_dict()
+
+    def save(self, folder: Path) -> None:
+        if self.replica == 0:  # the other replicas hold the same
+            state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+            write_tensors(state, folder / f"stage-{self.stage}.pt")
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / f"stage-{self.stage}.pt", map_location="cpu", weights_only=True)
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def _refuse_unusable_apex(device: torch.device) -> None:
+    """Megatron takes its Adam from any NVIDIA apex that it can import."""
+    found = apex.find_apex()
+    if found is apex.Apex.PYTHON_ONLY:
+        raise JobError(f"apex is {found.value}")
+    if found is apex.Apex.CUDA and device.type == "cpu":
+        raise JobError(
+            "Megatron would use apex's Adam, which cannot run on the CPU. "
+            "Set engine.ranks to the number of GPUs, or engine.name=pipeline"
+        )

@@ -1,0 +1,100 @@
+"""Held-out scores: recall for pairs, and nearest-neighbour accuracy for SwAV."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import mpcl
+from mpcl.train.batches import to_device
+from mpcl.train.config import Config
+from mpcl.train.data import Batch, Dataset
+from mpcl.train.model import Model
+from mpcl.train.ranks import together
+
+_CUTOFFS = (1, 5, 10)
+_QUERIES_AT_ONCE = 1024
+
+
+def evaluate(model: Model, data: Dataset, config: Config, device: torch.device) -> dict[str, float]:
+    """Every rank holds the whole model, and embeds its share of the records."""
+
+    def embed_all(split: Literal["train", "eval"]) -> dict[str, Tensor]:
+        share = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+        with together():
+            batches = data.evaluation_batches(rows=config.batch.microbatch, split=split, **share)
+            mine = embed_batches(model, batches, device)
+        return {key: mpcl.all_gather(value, dist.group.WORLD) for key, value in mine.items()}
+
+    held = embed_all("eval")
+    if config.task == "swav":
+        return _neighbour_accuracy(held, bank=embed_all("train"))
+    if config.task == "retrieval":
+        passages = held["passage"].flatten(0, 1), held["passage_ids"].flatten()
+        return recall((held["query"][:, 0], held["query_ids"]), passages, held["passage_ids"][:, 0])
+    images, texts = ((held[name][:, 0], held[f"{name}_ids"]) for name in ("image", "text"))
+    directions = {
+        "text_to_image": recall(texts, images, held["image_ids"]),
+        "image_to_text": recall(images, texts, held["text_ids"]),
+    }
+    return {f"{way}_{k}": v for way, scores in directions.items() for k, v in scores.items()}
+
+
+@torch.no_grad()
+def embed_batches(
+    model: Model, batches: Iterable[Batch], device: torch.device
+) -> dict[str, Tensor]:
+    """The valid records' ids, labels and features, which are [records, per record, width]."""
+    columns: dict[str, list[Tensor]] = {}
+    for host_batch in batches:
+        batch = to_device(host_batch, device)
+        valid = batch["valid"]
+        found = {name: x.unflatten(0, (len(valid), -1)) for name, x in model.embed(batch).items()}
+        found |= {key: batch[key] for key in batch if key.endswith(("_ids", "labels"))}
+        for key, value in found.items():
+            columns.setdefault(key, []).append(value[valid])
+    return {key: torch.cat(values) for key, values in columns.items()}
+
+
+def recall(
+    queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor], answer_ids: Tensor
+) -> dict[str, float]:
+    """The share of queries with a right key among the nearest; each side is (features, ids).
+
+    Rows with one id count once, and any of a repeated query's answers is right.
+    """
+    if not len(answer_ids):
+        return {}
+    query_features, query_ids = _distinct(*queries)
+    key_features, key_ids = _distinct(*keys)
+    # Number the pairs (query, key), to look the right ones up without a matrix of all.
+    right = torch.searchsorted(query_ids, queries[1].contiguous()) * len(key_ids)
+    right += torch.searchsorted(key_ids, answer_ids.contiguous())
+    found = nearest_keys(query_features, key_features, max(_CUTOFFS))
+    found += torch.arange(len(found), device=found.device)[:, None] * len(key_ids)
+    hits = torch.isin(found, right)
+    return {f"recall@{k}": hits[:, :k].any(1).double().mean().item() for k in _CUTOFFS}
+
+
+def nearest_keys(queries: Tensor, keys: Tensor, count: int) -> Tensor:
+    count = min(count, len(keys))
+    chunks = queries.split(_QUERIES_AT_ONCE)
+    return torch.cat([(chunk @ keys.T).topk(count).indices for chunk in chunks])
+
+
+def _distinct(features: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """One row for each id, in the order of the ids."""
+    ids, order = ids.sort(stable=True)
+    ids, counts = ids.unique_consecutive(return_counts=True)
+    return features[order[counts.cumsum(0) - counts]], ids
+
+
+def _neighbour_accuracy(held: dict[str, Tensor], bank: dict[str, Tensor]) -> dict[str, float]:
+    labelled = held["labels"] != -1
+    if not labelled.any():
+        return {}
+    neighbours = nearest_keys(held["image"][labelled, 0], bank["image"][:, 0], 1)[:, 0]
+    hits = bank["labels"][neighbours] == held["labels"][labelled]
+    return {"neighbour_accuracy": hits.double().mean().item()}

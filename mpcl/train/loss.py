@@ -1,0 +1,47 @@
+"""The job's loss, and the arguments that it takes from the data."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+import mpcl
+from mpcl.train.config import Config
+from mpcl.train.config_file import nearest
+from mpcl.train.data import Batch
+from mpcl.train.errors import JobError
+
+_LABELS = {
+    "image_text": ("image_ids", "text_ids"),
+    "retrieval": ("query_ids", "passage_ids", "teacher_scores"),
+    "swav": (),
+}
+
+
+def build_loss(config: Config) -> Any:
+    """The loss is left without a group: each engine's adapter gives it the data-parallel one."""
+    kinds: dict[str, type[nn.Module]] = {
+        "clip": mpcl.ClipLoss,
+        "siglip": mpcl.SigLipLoss,
+        "retrieval": mpcl.RetrievalLoss,
+        "swav": mpcl.SwAVLoss,
+    }
+    kind = kinds[config.loss.name]
+    # Any other group or reduction would change the gradient.
+    known = set(inspect.signature(kind).parameters) - {"group", "grad_reduction", "num_crops"}
+    for name in config.loss.options.keys() - known:
+        raise JobError(
+            f"loss.options: {kind.__name__} has no option {name!r} to set here; "
+            f"did you mean {nearest(name, known)!r}?"
+        )
+    options = {"stats": True} | config.loss.options
+    if config.task == "swav":
+        options["num_crops"] = sum(crop.count for crop in config.data.crops)
+    try:
+        return kind(**options)
+    except (TypeError, ValueError) as error:
+        raise JobError(f"loss.options: {error}") from None
+
+
+def labels(config: Config, microbatch: Batch) -> dict[str, Tensor]:
+    return {key: microbatch[key].flatten() for key in _LABELS[config.task] if key in microbatch}

@@ -1,0 +1,66 @@
+"""Rank 0's record of a job: a progress bar, JSON lines and TensorBoard events."""
+
+import json
+from collections import defaultdict, deque
+from pathlib import Path
+from statistics import fmean
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+_RUNNING_STEPS = 20
+_SHOWN = ("loss", "rows_per_second")
+
+
+class Metrics:
+    def __init__(self, output: Path, done: int, steps: int) -> None:
+        first_step = done + 1 if done else 0  # step 0 is the evaluation before training
+        output.mkdir(parents=True, exist_ok=True)
+        self.path = output / "metrics.jsonl"
+        _drop_lines_from(self.path, first_step)
+        self.board = SummaryWriter(str(output / "tensorboard"), purge_step=first_step)
+        self.bar = tqdm(total=steps, initial=done, unit="step", mininterval=1)
+        self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RUNNING_STEPS))
+
+    def log_step(self, step: int, figures: dict[str, float]) -> None:
+        self._write(step, "train", figures)
+        for name in _SHOWN:
+            self.recent[name].append(figures[name])
+        averages = {name: f"{fmean(values):.4g}" for name, values in self.recent.items()}
+        self.bar.set_postfix(averages, refresh=False)
+        self.bar.update()
+
+    def log_evaluation(self, step: int, scores: dict[str, float]) -> None:
+        self._write(step, "eval", scores)
+        shown = ", ".join(f"{name} {score:.1%}" for name, score in scores.items())
+        self.bar.write(f"step {step}, held out: {shown}")
+
+    def close(self) -> None:
+        self.bar.close()
+        self.board.close()
+
+    def _write(self, step: int, split: str, figures: dict[str, float]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps({"step": step, "split": split} | figures) + "\n")
+        for name, value in figures.items():
+            self.board.add_scalar(f"{split}/{name}", value, step)
+
+
+def read_metrics(output: Path, split: str) -> list[dict[str, float]]:
+    with (output / "metrics.jsonl").open() as lines:
+        return [record for record in map(json.loads, lines) if record["split"] == split]
+
+
+def _drop_lines_from(path: Path, step: int) -> None:
+    """A resumed job takes again the steps after its checkpoint, and a kill can tear a line."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        kept = 0
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
+                    break
+            except ValueError:
+                break
+            kept += len(line)
+        file.truncate(kept)

@@ -94,18 +94,21 @@ class ChunkRunner:
 
     def _take_turn(self, index: int, chunk: Any, weight: float, is_last: bool) -> None:
         step, surrogate = self.step, None
-        communicates = is_last or self.backward_communicates or self.forward_communicates
+        in_lockstep = self.forward_communicates
+        reduces = is_last or self.backward_communicates
         with self.accumulating(is_last):
-            if step.error is None or self.forward_communicates:
-                with self._catching(self.forward_communicates):
+            if step.error is None or in_lockstep:
+                with self._catching(in_lockstep):
                     surrogate = step.surrogate(index, self._forward(chunk), weight)
-            # A rank whose forward failed has no backward to match the others' reduction.
-            if is_last or (communicates and not self.forward_communicates):
+            if reduces and not in_lockstep:
+                # A rank whose forward failed has no backward to match the others' reduction.
                 step.raise_errors(self.axes)
             if surrogate is not None:
                 no_autocast = torch.autocast(surrogate.device.type, enabled=False)
-                with self._catching(communicates), no_autocast:
+                with self._catching(reduces or in_lockstep), no_autocast:
                     self.backward(surrogate, is_last)
+        if is_last and in_lockstep:
+            step.raise_errors(self.axes)
 
     def _forward(self, chunk: Any) -> Any:
         if isinstance(chunk, Mapping):

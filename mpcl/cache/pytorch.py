@@ -65,7 +65,7 @@ class _PyTorchRunner(ChunkRunner):
     ) -> None:
         self._ddps = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
         self._scaler = scaler
-        shards = _fsdp_parameter_groups(model)
+        self._shards = shards = _fsdp_parameter_groups(model)
         self.forward_communicates = bool(shards)
         # DDP records a static graph in its first backward, which fails under `no_sync`.
         self.backward_communicates = any(
@@ -94,6 +94,9 @@ class _PyTorchRunner(ChunkRunner):
                 # It may be waiting for a backward that will not come.
                 ddp.reducer._reset_state()
                 ddp.require_forward_param_sync = True
+            # Left whole, a module would hide its sharded gradients from `zero_grad`.
+            for shard in self._shards:
+                shard.reshard()
             raise
 
     def begin(self) -> None:

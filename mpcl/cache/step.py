@@ -19,7 +19,7 @@ from mpcl.comm import (
     raise_together,
     resolve,
 )
-from mpcl.errors import ReplayError
+from mpcl.errors import RankMismatchError, ReplayError
 from mpcl.losses.backward import Gradient, with_gradients
 from mpcl.losses.base import Loss
 
@@ -52,6 +52,10 @@ class TwoPassStep:
         replay_tolerance: ReplayTolerance = "auto",
         engine_averages: bool = True,
     ) -> None:
+        if isinstance(loss, type) or not callable(loss):
+            raise ValueError(
+                f"loss must be a loss object, such as mpcl.ClipLoss(), or a function; got {loss!r}."
+            )
         self._loss, self._group = loss, group
         self._options = loss.options if isinstance(loss, Loss) else None
         self._sums = self._options is not None and self._options.grad_reduction == "sum"
@@ -140,11 +144,25 @@ class TwoPassStep:
             call = solve.merged_call(self._loss, self._outputs, leaves)
         raise_together(self.error, [peers], CALLER)
         has_own_term = leaves[0].arguments.get(MICROBATCH_LOSS) is not None
-        handshake(peers, CALLER, terms={MICROBATCH_LOSS: "present" if has_own_term else "absent"})
-        value = solve.checked_value(call())
+        given = [name for name, x in leaves[0].arguments.items() if x is not None]
+        handshake(peers, CALLER, terms={"what the model returns": given})
+        value = call() if self._options else self._call_together(call, peers)
         if has_own_term:
             gain = 1 if self._sums else peers.size
             value = value + solve.microbatch_mean(leaves, peers, value, gain)
+        return value
+
+    def _call_together(self, call: Callable[[], Tensor], peers: Peers) -> Tensor:
+        """Unlike an mpcl loss, a plain callable can fail on one rank alone."""
+        with self.recording_errors():
+            value = solve.checked_value(call())
+        try:
+            raise_together(self.error, [peers], CALLER)
+        except RankMismatchError as mismatch:
+            if self.error is None or mismatch is self.error:
+                raise
+            # We met the others in one of the callable's collectives. They now come here too.
+            raise_together(self.error, [peers], CALLER)
         return value
 
     def _cache_gradients(

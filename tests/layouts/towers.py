@@ -1,6 +1,8 @@
 """Two small towers with dropout, and the one process that they are compared with."""
 
 import math
+from contextlib import contextmanager
+from itertools import count
 
 import torch
 import torch.distributed as dist
@@ -75,7 +77,8 @@ class Batch:
         torch.manual_seed(1000 * seed + (dist.get_rank() if dist.is_initialized() else 0))
 
     def chunks(self, replica):
-        sizes, first = sum(self.split, []), sum(map(len, self.split[:replica]))
+        sizes = [rows for own in self.split for rows in own]
+        first = sum(map(len, self.split[:replica]))
         chunks = list(zip(*(x.split(sizes) for x in self.whole), strict=True))
         return chunks[first : first + len(self.split[replica])]
 
@@ -117,3 +120,26 @@ def merged(items, group=None):
 
 def whole(x):
     return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
+
+
+@contextmanager
+def own_generator(block, here=True):
+    """The block draws its masks from a generator that no replay restores."""
+    block.generator = torch.Generator() if here else None
+    try:
+        yield
+    finally:
+        block.generator = None
+
+
+@contextmanager
+def failing(module, call, here=True):
+    """The module's forward raises an OSError in its call of this number, counted from 0."""
+    calls = count()
+
+    def hook(*_):
+        if here and next(calls) == call:
+            raise OSError("planted")
+
+    with module.register_forward_pre_hook(hook):
+        yield

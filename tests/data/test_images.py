@@ -105,9 +105,10 @@ def test_the_limit_stops_the_job_with_a_plain_message(damaged, workers, rows):
 def test_bad_samples_in_a_shard_are_skipped(tmp_path):
     members = [("no caption.png", noise_png(0)), ("no image.txt", b"a")]
     members += [("good.png", noise_png(1)), ("good.txt", b"b"), ("._good.txt", b"macOS")]
+    members += [("dots.v2.png", noise_png(2)), ("dots.v2.txt", b"c")]
     stream = batches(dataset(write_tar(tmp_path / "a.tar", members)))
     assert next(stream)["text_ids"].tolist() == [stable_id("b")] * 4
-    assert stream.unreadable == 2
+    assert stream.unreadable == 3
 
 
 def test_data_with_nothing_readable_does_not_loop_for_ever(tmp_path):

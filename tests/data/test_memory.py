@@ -1,5 +1,8 @@
 """Memory does not grow with the data, beyond the index."""
 
+import re
+import subprocess
+import sys
 import tracemalloc
 from itertools import islice
 
@@ -50,3 +53,42 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, write):
     allowed = 16 * 900 + 100_000  # the index, and garbage that awaits collection
     assert large - small < allowed
     assert everything - small > 20 * allowed
+
+
+JOB = """
+steps: 20
+save_every: 0
+engine: {name: zero, device: cpu}
+batch: {size: 100, microbatch: 100}
+model: {embed_dim: 8, image: {width: 8, depth: 0}, text: {width: 8, depth: 0}}
+data: {image_size: 8, shuffle_buffer: 20}
+"""
+# The child reads its own peak: getrusage's would start from that of the test process.
+TRAIN_AND_REPORT = """
+import sys
+from mpcl.tools.cli import main
+assert main(sys.argv[1:]) == 0
+print(open("/proc/self/status").read())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["retrieval", "clip"])
+def test_the_trainer_takes_no_more_memory_on_ten_times_the_data(tmp_path, loss):
+    def peak_mib(records):
+        (folder := tmp_path / str(records)).mkdir()
+        (folder / "job.yaml").write_text(JOB)
+        if loss == "retrieval":
+            path = write_queries(folder, records, padding="w" * 30_000)
+        else:
+            path = write_shards(folder, records // 100, 100, side=140)
+        job = ["train", "job.yaml", f"loss.name={loss}", f"data.train={path}"]
+        status = subprocess.check_output(
+            [sys.executable, "-c", TRAIN_AND_REPORT, *job], cwd=folder, text=True
+        )
+        return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+
+    # The job reads all of the larger set, which is 100 MiB more than the smaller.
+    small, large = peak_mib(200), peak_mib(2000)
+    print(f"peak resident memory: {small:.0f} MiB, at ten times the size {large:.0f} MiB")
+    assert large - small < 20

@@ -57,8 +57,9 @@ def _members(path: Path) -> Iterator[dict[str, Any]]:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
             name = member.name.rpartition("/")[2]
-            suffix = name.partition(".")[2].lower()
-            used = suffix in (*SUFFIXES, "txt", "json", "cls") and not name.startswith("__")
+            # a.b.jpg is not the image of sample a, but it must show up as a sample without one.
+            suffix = name.rpartition(".")[2].lower()
+            used = suffix in (*SUFFIXES, "txt", "json", "cls") and not name.startswith((".", "__"))
             if member.isfile() and used:
                 if member.size > MAX_IMAGE_BYTES:
                     raise ValueError(

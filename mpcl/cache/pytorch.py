@@ -52,6 +52,11 @@ def cached_backward(
             f"model must be an nn.Module; got {type(model).__name__}. Wrap the towers in one, so "
             "that their buffers and their DDP or FSDP2 wrappers can be found."
         )
+    deepspeed = sys.modules.get("deepspeed")
+    if isinstance(model, getattr(deepspeed, "DeepSpeedEngine", ())):
+        raise ValueError(
+            "the model is a DeepSpeed engine. Use mpcl.integrations.deepspeed.cached_backward."
+        )
     return _PyTorchRunner(model, loss, scaler, replay_tolerance).run(chunks)
 
 

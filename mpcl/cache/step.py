@@ -172,6 +172,8 @@ class TwoPassStep:
         scale = loss_scale.reshape(()) if isinstance(loss_scale, Tensor) else loss_scale or 1.0
         if value.requires_grad:
             (value * scale).backward()
+        elif self._options is None:
+            raise ValueError("the loss's result has no gradient. Return it without detaching it.")
         self._gradients = [
             {
                 name: x.grad.to(torch.promote_types(x.dtype, torch.float32)).div_(scale)
@@ -190,9 +192,10 @@ class TwoPassStep:
         cached = self._gradients[index]
         if factor:
             self._check.compare(index, self._outputs[index].tensors(), tensors)
+        if factor and cached:
             pairs = [(tensors[name], gradient) for name, gradient in cached.items()]
-        else:
-            pairs = [(tensors[name], torch.zeros_like(tensors[name])) for name in cached]
+        else:  # padding, or a microbatch that the loss ignored: the engine still needs a backward
+            pairs = [(tensors[name], torch.zeros_like(tensors[name])) for name in cached or tensors]
         return _zero_with_gradients(pairs, factor)
 
 

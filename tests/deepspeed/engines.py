@@ -19,7 +19,7 @@ deepspeed.utils.logger.setLevel(logging.ERROR)
 LEARNING_RATE = 0.5
 
 
-def initialize(model, stage=0, zero=None, mpu=None, training_data=None, **settings):
+def initialize(model, stage=0, zero=None, mpu=None, **settings):
     """A setting of None is left out of the config."""
     zero = {"stage": stage, "reduce_bucket_size": 200, "allgather_bucket_size": 200} | (zero or {})
     if stage == 3:
@@ -36,7 +36,6 @@ def initialize(model, stage=0, zero=None, mpu=None, training_data=None, **settin
         optimizer=torch.optim.SGD(learned, lr=LEARNING_RATE),
         config={key: value for key, value in config.items() if value is not None},
         mpu=mpu,
-        training_data=training_data,
     )[0]
 
 
@@ -72,6 +71,10 @@ def weights(engine, stages_differ=True):
         master = safe_get_full_fp32_param(parameter)
         own[name] = (parameter if master is None else master).detach().double()
     return merged(own) if stages_differ and engine.pipeline_parallelism else own
+
+
+def is_unchanged(engine, before):
+    return all(torch.equal(x, before[name]) for name, x in weights(engine).items())
 
 
 def compare_step(engine, reference, batch, take_step, clip=None):

@@ -13,6 +13,8 @@ from deepspeed.runtime.pipe import schedule
 from torch import Tensor
 
 from mpcl.cache import Buffers, RandomState, TwoPassStep
+from mpcl.cache.step import CALLER
+from mpcl.comm import raise_together, resolve
 from mpcl.integrations.deepspeed.engine import axes, trackers
 
 # What a stage sends when it fails before it has shown the next one any shapes.
@@ -162,8 +164,11 @@ class Stage:
 
     def _meet(self, run: Instruction) -> None:
         """The first instruction after the last backward: from here on all ranks know alike."""
-        with self._step.recording_errors():
-            self._step.raise_errors(axes(self._engine))
+        step, groups = self._step, axes(self._engine)
+        with step.recording_errors():
+            # First the failures, since the stages after a failed one see a replay that differs.
+            raise_together(step.error, [resolve(group, step.timeout) for group in groups], CALLER)
+            step.raise_errors(groups)
         self._unless_any_failed(run)
 
     def _unless_any_failed(self, run: Instruction) -> None:

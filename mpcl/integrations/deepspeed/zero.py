@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 from deepspeed import DeepSpeedEngine, PipelineEngine
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
 from mpcl.cache.chunks import ChunkRunner
 from mpcl.integrations.deepspeed.engine import axes, check_engine, log_stats, loss_scale, trackers
+
+# ZeRO stage 2 has no way to drop the gradients that it has already reduced.
+_spoiled: WeakSet[DeepSpeedEngine] = WeakSet()
 
 
 def cached_backward(
@@ -23,11 +27,17 @@ def cached_backward(
 
     Call `engine.step()` after each call. To DeepSpeed a rank's chunks are one micro-batch, so
     `gradient_accumulation_steps` counts calls, each with negatives of its own. The arguments are
-    those of `mpcl.cached_backward`.
+    those of `mpcl.cached_backward`. An error in the second pass drops all the gradients since the
+    last optimizer step; at ZeRO stage 2, which cannot drop them, the engine is then refused.
     """
     check_engine(engine)
     if isinstance(engine, PipelineEngine):
         raise ValueError("the engine is a pipeline. Use PipelineLoss and its train_batch.")
+    if engine in _spoiled:
+        raise RuntimeError(
+            "an earlier error left a part of a gradient in this ZeRO stage 2 engine, which "
+            "cannot be cleared. Make a new engine from the last checkpoint."
+        )
     step = TwoPassStep(loss, group=engine.data_parallel_group, replay_tolerance=replay_tolerance)
     value = _ZeroRunner(engine, step).run(chunks)
     log_stats(engine, step.stats)
@@ -39,14 +49,25 @@ class _ZeroRunner(ChunkRunner):
         self._engine, self.trackers = engine, trackers()
         self.forward_communicates = engine.zero_optimization_stage() == 3 or engine.has_moe_layers
         self.backward_communicates = engine.zero_optimization_stage() >= 2
+        self._has_gradients = False
         super().__init__(engine, step, axes(engine))
+
+    def run(self, chunks: Iterable[Any]) -> Tensor:
+        try:
+            return super().run(chunks)
+        except Exception:
+            if self._has_gradients:
+                self._engine.optimizer.zero_grad()
+                if self._engine.zero_optimization_stage() == 2:
+                    _spoiled.add(self._engine)
+            raise
 
     def solve(self) -> None:
         self.step.solve(loss_scale=loss_scale(self._engine), refuse_parameters=True)
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
-        engine = self._engine
+        engine, self._has_gradients = self._engine, True
         # Unmanaged, the boundary is the caller's `step`.
         if is_last or not engine.managed_gradient_accumulation():
             yield

@@ -1,0 +1,203 @@
+"""`cached_backward` under ZeRO: accumulation, clipping, half precision, Megatron's groups."""
+
+import math
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+import mpcl
+from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine
+from tests.deepspeed.engines import (
+    LEARNING_RATE,
+    allow_fp16,
+    check_step,
+    initialize,
+    is_unchanged,
+    weights,
+)
+from tests.harness.compare import assert_equal, relative_error
+from tests.harness.ranks import run_ranks
+from tests.layouts.deepspeed_engine import two_passes
+from tests.layouts.towers import CLIP, Batch, OneProcess, Towers, failing, own_generator
+
+UNEVEN = [[2, 3, 1], [4]]
+
+
+def towers():
+    return Towers(dtype=torch.float32)
+
+
+def check_two_passes(engine, replica, dtype=torch.float32, loss=None, **options):
+    batch = Batch(UNEVEN, engine.global_steps, dtype)
+    step = partial(two_passes, engine, loss or CLIP.loss(), batch.chunks(replica))
+    check_step(engine, batch, step, **options)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_accumulation_clipping_and_half_precision(stage):
+    def accumulate(rank, **settings):
+        engine = initialize(towers(), stage, gradient_accumulation_steps=2, **settings)
+        for _ in range(2):
+            before, gradients = weights(engine), []
+            for call in range(2):
+                assert is_unchanged(engine, before)
+                batch = Batch(UNEVEN, call, torch.float32)
+                cached_backward(engine, CLIP.loss(), batch.chunks(rank))
+                if call or engine.managed_gradient_accumulation():
+                    engine.step()
+                gradients.append(OneProcess().solve(batch, before)[1])
+            for name, after in weights(engine).items():
+                mean = (gradients[0][name] + gradients[1][name]) / 2
+                assert_equal(after - before[name], -LEARNING_RATE * mean, 1e-5, name)
+
+    def work(rank):
+        accumulate(rank)
+        accumulate(rank, managed_gradient_accumulation=False)
+        check_two_passes(initialize(towers(), stage, gradient_clipping=0.5), rank, clip=0.5)
+        # The model itself runs in half precision: the bounds are 16 roundings of each type.
+        engine = initialize(towers(), stage, bf16={"enabled": True})
+        check_two_passes(engine, rank, torch.bfloat16, tolerance=16 * 2**-8)
+        if stage:
+            offload = {"offload_optimizer": {"device": "cpu"}}
+            engine = initialize(towers(), stage, offload, zero_force_ds_cpu_optimizer=False)
+            for _ in range(2):
+                check_two_passes(engine, rank)
+            wide = {"grad_accum_dtype": "fp32"}
+            engine = initialize(towers(), stage, bf16={"enabled": True}, data_types=wide)
+            check_two_passes(engine, rank, torch.bfloat16, tolerance=16 * 2**-8)
+            allow_fp16()
+            engine = initialize(towers(), stage, fp16={"enabled": True, "initial_scale_power": 8})
+            before, batch = weights(engine), Batch(UNEVEN, dtype=torch.float16)
+            batch.whole[0][0] = math.inf
+            assert not two_passes(engine, CLIP.loss(), batch.chunks(rank)).isfinite()
+            assert engine.skipped_steps == 1 and is_unchanged(engine, before)
+            check_two_passes(engine, rank, torch.float16, tolerance=16 * 2**-11)
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
+    def work(rank):
+        engine = initialize(towers(), stage)
+        block, before = engine.module[1], weights(engine)
+
+        def raises(kind, message, chunks=None):
+            own = Batch(UNEVEN, dtype=torch.float32).chunks(rank)
+            with pytest.raises(kind, match=message):
+                two_passes(engine, CLIP.loss(), own if chunks is None else chunks)
+
+        raises(ValueError, "chunks is empty", iter([]) if rank else None)
+        # At stage 3 the forward communicates, and a rank that fails in it can only exit.
+        for call in {2: [0, 2], 3: []}.get(stage, [0, 2, 3, 5]):
+            with failing(block, call, rank == 0):
+                raises(OSError, "planted")
+        assert engine.global_steps == 0 and is_unchanged(engine, before)
+        check_two_passes(engine, rank)
+        before = weights(engine)
+        with own_generator(block, rank == 1):
+            raises(mpcl.ReplayError, "differs between the two passes")
+        assert engine.global_steps == 1 and is_unchanged(engine, before)
+        if stage == 2:
+            raises(RuntimeError, "Make a new engine")
+            engine = initialize(towers(), stage)
+            with failing(engine.module[1], 4, rank == 0):
+                raises(OSError, "planted")
+        else:
+            check_two_passes(engine, rank)
+
+    run_ranks(2, work)
+
+
+def test_settings_that_give_a_wrong_gradient_are_refused():
+    def work(rank):
+        allow_fp16()
+        scalar = towers()
+        scalar[-1].bias = torch.nn.Parameter(torch.tensor(0.0))
+        for engine, message in (
+            (initialize(towers(), 0, fp16={"enabled": True}), '"stage": 1'),
+            (initialize(towers(), 1, {"overlap_comm": True}), '"overlap_comm": false'),
+            (initialize(scalar, 0, gradient_clipping=1.0), r"4.bias.*shape \(1,\)"),
+            (towers(), "what deepspeed.initialize returned"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                cached_backward(engine, CLIP.loss(), Batch([[2]]).chunks(0))
+
+        engine, outside = initialize(towers(), 1), torch.ones((), requires_grad=True)
+        chunks = Batch([[2]], dtype=torch.float32).chunks(0)
+        with pytest.raises(ValueError, match="Make it part of the model"):
+            cached_backward(engine, lambda logit_scale, **_: logit_scale[0] * outside, chunks)
+        with pytest.raises(ValueError, match='grad_reduction="mean"'):
+            cached_backward(engine, CLIP.loss(grad_reduction="sum"), chunks)
+        with pytest.raises(ValueError, match=r"mpcl\.integrations\.deepspeed\.cached_backward"):
+            mpcl.cached_backward(engine, CLIP.loss(), chunks)
+
+    run_ranks(1, work)
+
+
+def test_control_deepspeed_still_forgets_the_loss_scale_at_stage_0():
+    def work(rank):
+        allow_fp16()
+        engine = initialize(towers(), 0, fp16={"enabled": True, "loss_scale": 4})
+        before, batch = weights(engine), Batch([[8]], dtype=torch.float16)
+        engine.backward(CLIP.loss()(**engine(*batch.whole)))
+        engine.step()
+        update = weights(engine)["0.a.weight"] - before["0.a.weight"]
+        gradient = OneProcess().solve(batch, before)[1]["0.a.weight"]
+        assert relative_error(update, -LEARNING_RATE * gradient) == pytest.approx(0.75, abs=0.02)
+
+    run_ranks(1, work)
+
+
+def test_the_default_clipping_is_warned_of_once():
+    def work(rank):
+        engine = initialize(towers(), gradient_clipping=None)
+        with pytest.warns(UserWarning, match="clipped to a norm of 1"):
+            check_engine(engine)
+        chosen = initialize(towers(), gradient_clipping=1.0)
+        with warnings.catch_warnings(action="error"):
+            check_engine(engine)
+            check_engine(chosen)
+
+    run_ranks(1, work)
+
+
+def test_the_loss_and_its_figures_reach_the_monitor(tmp_path):
+    def work(rank):
+        monitor = {"enabled": True, "output_path": str(tmp_path)}
+        engine, loss = initialize(towers(), csv_monitor=monitor), CLIP.loss(stats=True)
+        value = two_passes(engine, loss, Batch([[2, 3]], dtype=torch.float32).chunks(0))
+        return {name: x.item() for name, x in (loss.stats | {"train_loss": value}).items()}
+
+    (expected,) = run_ranks(1, work)
+    assert len(expected) > 1
+    for name, value in expected.items():
+        (file,) = tmp_path.rglob(f"*{name}.csv")
+        assert float(file.read_text().split(",")[-1]) == pytest.approx(value)
+
+
+def test_megatrons_groups_at_tp2_dp2():
+    def work(rank):
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+        group = parallel_state.get_data_parallel_group()
+        for stage in (0, 2):
+            engine = initialize(towers(), stage, mpu=MegatronMpu(), gradient_clipping=0.5)
+            batch = Batch(UNEVEN, dtype=torch.float32)
+            torch.manual_seed(group.rank())
+            step = partial(two_passes, engine, CLIP.loss(), batch.chunks(group.rank()))
+            check_step(engine, batch, step, clip=0.5)
+        with own_generator(engine.module[0], dist.get_rank() == 3), pytest.raises(mpcl.ReplayError):
+            step()
+        with pytest.raises(ValueError, match="group=None means all 4 ranks"):
+            CLIP.loss()(**engine.module(*batch.whole))
+
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(context_parallel_size=2)
+        with pytest.raises(ValueError, match="context_parallel_size=1"):
+            MegatronMpu()
+
+    run_ranks(4, work)

@@ -68,7 +68,7 @@ class _Gather:
 
 
 class _Ring:
-    """Follows `ring_plan`. It holds two blocks and three gradients, whatever the group's size."""
+    """Follows `ring_plan`. It holds at most three blocks and three gradients at any size."""
 
     def __init__(self, peers: Peers, block: Mapping[str, Part], lanes: Sequence[int]) -> None:
         self._peers, self._block, self._lanes = peers, block, lanes

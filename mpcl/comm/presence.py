@@ -4,10 +4,13 @@ A collective cannot tell who is missing, so a rank that has waited for a while s
 key-value store. Prompt calls, after the first, never touch the store.
 """
 
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -16,7 +19,9 @@ from mpcl.comm.groups import Peers
 from mpcl.errors import RankTimeoutError
 
 _SIGN_AFTER_SECONDS = 1.0
+_ANSWER_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 0.02
+_Answer = TypeVar("_Answer")
 
 
 @dataclass
@@ -59,8 +64,12 @@ class Meeting:
         # NCCL connects in a group's first operation, which blocks the host until everyone comes.
         if self._number == 1:
             keys = [_key(rank) for rank in range(peers.size)]
-            self._sign()
-            self.wait_until(lambda: self._store.check(keys))
+
+            def all_have_signed() -> bool:
+                self._sign()
+                return self._store.check(keys)
+
+            self.wait_until(lambda: self._ask(all_have_signed))
 
     def wait_until(self, arrived: Callable[[], bool]) -> None:
         try:
@@ -68,8 +77,8 @@ class Meeting:
                 waited = time.monotonic() - self._start
                 if waited > self._peers.timeout:
                     raise self.failed()
-                if waited > min(_SIGN_AFTER_SECONDS, self._peers.timeout / 4):
-                    self._sign()
+                if waited > min(_SIGN_AFTER_SECONDS, self._peers.timeout / 4) and not self._signed:
+                    self._ask(self._sign)
                 time.sleep(min(waited / 50, _LONGEST_PAUSE_SECONDS))
         except RuntimeError as error:
             raise lost_contact(self._peers, (), error) from error
@@ -77,13 +86,14 @@ class Meeting:
     def failed(self) -> RankTimeoutError:
         """The error for a meeting that timed out, or that a dead rank broke up."""
         peers, waited = self._peers, time.monotonic() - self._start
-        absent: list[int] = []
-        with suppress(RuntimeError):  # the store's host may be the rank that died
-            self._sign()
+        try:
+            self._ask(self._sign, _ANSWER_SECONDS)
             time.sleep(_SIGN_AFTER_SECONDS)
-            absent = [rank for rank in range(peers.size) if not self._has_signed(rank)]
-            # One of us may host the store: let the others read it before we exit.
-            time.sleep(_SIGN_AFTER_SECONDS)
+            absent = self._ask(lambda: self._absent(range(peers.size)), _ANSWER_SECONDS)
+        except RuntimeError as error:  # the store's host may be the rank that is gone
+            return lost_contact(peers, (), error)
+        # One of us may host the store: let the others read it before we exit.
+        time.sleep(_SIGN_AFTER_SECONDS)
         if not absent:
             return lost_contact(peers, (), TimeoutError(f"{self._caller} did not begin"))
         return _give_up(
@@ -92,7 +102,7 @@ class Meeting:
             f"waited {waited:.0f} s (timeout={peers.timeout:g}). Every rank of the group must make "
             "the call. On a pipeline's last stage pass the data-parallel group, not the world; "
             "give every rank the same number of batches; read the missing ranks' logs for a "
-            "crash; or raise `timeout` if they are only slow.",
+            "crash or a network fault; or raise `timeout` if they are only slow.",
         )
 
     def _sign(self) -> None:
@@ -100,8 +110,33 @@ class Meeting:
             self._store.set(_key(self._peers.rank), str(self._number))
             self._signed = True
 
-    def _has_signed(self, rank: int) -> bool:
-        return self._store.check([_key(rank)]) and int(self._store.get(_key(rank))) >= self._number
+    def _absent(self, ranks: range) -> list[int]:
+        """Bisects, since a request from every rank about every rank would flood the store."""
+        keys = [_key(rank) for rank in ranks]
+        if self._store.check(keys):
+            signed = zip(ranks, self._store.multi_get(keys), strict=True)
+            return [rank for rank, number in signed if int(number) < self._number]
+        half = len(ranks) // 2
+        return self._absent(ranks[:half]) + self._absent(ranks[half:]) if half else list(ranks)
+
+    def _ask(self, request: Callable[[], _Answer], seconds: float | None = None) -> _Answer:
+        """Use the store from a thread: over a cut link its client would wait for ever."""
+        if seconds is None:
+            seconds = max(self._start + self._peers.timeout - time.monotonic(), _ANSWER_SECONDS)
+        answer: Future[_Answer] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(request())
+            except Exception as error:
+                answer.set_exception(error)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        if not answer.done():
+            raise RuntimeError("the job's key-value store, on the master node, does not answer")
+        return answer.result()
 
 
 def _key(rank: int) -> str:

@@ -55,6 +55,8 @@ class Pending:
     works: Sequence[Any]
     buffers: Sequence[Tensor]
     partners: Sequence[int] = ()
+    # Receive buffers on a device, each with the host buffer that the message arrives in.
+    staged: Sequence[tuple[Tensor, Tensor]] = ()
 
     def is_done(self) -> bool:
         return all(work.is_completed() for work in self.works)
@@ -66,7 +68,9 @@ class Pending:
         with _on_the_wire(self.peers, self.partners):
             for work in self.works:
                 work.wait(*limit)
-        self.works = self.buffers = self.partners = ()
+        for tensor, on_host in self.staged:
+            tensor.copy_(on_host)
+        self.works = self.buffers = self.partners = self.staged = ()
 
 
 def start_hop(
@@ -75,6 +79,13 @@ def start_hop(
     """Start point-to-point messages, each a tensor and the group rank at the other end."""
     sends = [(tensor.contiguous(), peer) for tensor, peer in sends if tensor.numel()]
     receives = [(tensor, peer) for tensor, peer in receives if tensor.numel()]
+    staged = []
+    if any(_is_staged(peers, tensor) for tensor, _ in (*sends, *receives)):
+        staged = [(tensor, torch.empty_like(tensor, device="cpu")) for tensor, _ in receives]
+        receives = [
+            (on_host, peer) for (_, on_host), (_, peer) in zip(staged, receives, strict=True)
+        ]
+        sends = [(tensor.cpu(), peer) for tensor, peer in sends]
     operations = [
         dist.P2POp(operation, _portable(tensor), peers.global_rank(peer), peers.group)
         for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
@@ -85,7 +96,7 @@ def start_hop(
     _count(sum(tensor.nbytes for tensor, _ in sends))
     buffers, partners = zip(*sends, *receives, strict=True)
     with _on_the_wire(peers, partners):
-        return Pending(peers, dist.batch_isend_irecv(operations), buffers, partners)
+        return Pending(peers, dist.batch_isend_irecv(operations), buffers, partners, staged)
 
 
 def start_gather(peers: Peers, part: Tensor) -> tuple[Tensor, Pending]:
@@ -138,6 +149,11 @@ def _all_reduce(peers: Peers, tensor: Tensor, operation: Any) -> Tensor:
         _count(2 * tensor.nbytes * (peers.size - 1) // peers.size)
         Pending(peers, [peers.group.allreduce([tensor.view(-1)], options)], [tensor]).wait()
     return tensor
+
+
+def _is_staged(peers: Peers, tensor: Tensor) -> bool:
+    """Gloo's collectives take GPU tensors, but its sends do not."""
+    return not tensor.is_cpu and dist.get_backend(peers.group) == "gloo"
 
 
 def _portable(tensor: Tensor) -> Tensor:

@@ -1,5 +1,9 @@
-"""Runs a function on real gloo ranks, forked from the test process so that imports are shared."""
+"""Runs a function on real gloo ranks, forked from the test process so that imports are shared.
 
+Every job runs in strict mode, and fails on a breach of NCCL's rules.
+"""
+
+import json
 import multiprocessing
 import os
 import pickle
@@ -14,6 +18,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from mpcl.comm import presence
+from tests.harness.nccl_rules import breaches
+from tests.harness.strict import StrictMode
 
 
 @dataclass
@@ -54,6 +62,8 @@ def rank_outcomes(world_size, function, *args, timeout=120, stop_on_error=False)
                 if process.is_alive():
                     process.kill()
                     process.join()
+        found = breaches([_read_log(folder / f"log{rank}") for rank in range(world_size)])
+        assert not found, "\n".join(found)
         outcomes = []
         for rank, code in enumerate(codes):
             file = folder / f"outcome{rank}"
@@ -61,6 +71,12 @@ def rank_outcomes(world_size, function, *args, timeout=120, stop_on_error=False)
             outcome.exit_code = code
             outcomes.append(outcome)
         return outcomes
+
+
+def _read_log(file):
+    # A rank that was killed may have left half a line.
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [json.loads(line) for line in lines]
 
 
 def _join(processes, timeout, stop_on_error):
@@ -79,9 +95,11 @@ def _rank_main(rank, world_size, folder, function, args):
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
     )
-    outcome = Outcome()
+    outcome, strict = Outcome(), StrictMode(folder / f"log{rank}")
     try:
         outcome.result = function(rank, *args)
+        if not any(history.failure for history in presence._histories.values()):
+            strict.finish()
     except BaseException:
         outcome.error = traceback.format_exc()
     (folder / f"partial{rank}").write_bytes(pickle.dumps(outcome))

@@ -65,8 +65,7 @@ class GlobalLoss(Loss):
             for name, x in inputs.differentiable.items()
             if x.requires_grad and torch.is_grad_enabled()
         }
-        device_type = inputs.device.type if inputs.device else "cpu"
-        with torch.no_grad(), torch.autocast(device_type, enabled=False):
+        with torch.no_grad(), torch._C._DisableAutocast():
             call = Call(self._caller(), peers, self.options, inputs, problem)
             solution = self._solve(call)
             value, gradients = self._sum_over_ranks(call, solution)

@@ -36,7 +36,7 @@ class PairedLoss(PairwiseLoss):
 class PairBlocks:
     """This rank's images against every rank's texts, block by block."""
 
-    def __init__(self, call: Call, loss: PairedLoss, tally_kept: bool) -> None:
+    def __init__(self, call: Call, loss: PairedLoss, tally_kept: bool = False) -> None:
         self._call, self._ignores = call, loss.duplicates == "ignore"
         self._ids = [name for name in ("image_ids", "text_ids") if call.get(name) is not None]
         block = {

@@ -1,0 +1,68 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mpcl
+from tests.harness.batches import DENSE, SCALARS, every_option, gradients
+from tests.harness.compare import assert_equal
+from tests.harness.ranks import run_ranks
+
+DIMS, WEIGHTS = (2, 4), (0.5, 2.0)
+
+
+def dense(batch):
+    arguments, value = dict(batch.arguments), 0
+    arguments |= {n: x.clone().requires_grad_() for n, x in list(arguments.items())[:3]}
+    for dim, weight in zip(DIMS, WEIGHTS, strict=True):
+        prefixes = {name: F.normalize(x[:, :dim]) for name, x in list(arguments.items())[:2]}
+        value += weight * DENSE[batch.loss](**arguments | prefixes, **batch.options)
+    return value, gradients(value, arguments)
+
+
+@pytest.mark.parametrize("split", [[6], [4, 0, 3]])
+def test_the_weighted_sum_over_renormalised_prefixes(split):
+    def work(rank):
+        for batch in filter(lambda batch: batch.loss != "swav_loss", every_option(split)):
+            expected, expected_gradients = dense(batch)
+            for exchange in ("gather", "ring", "bidir"):
+                inner = getattr(mpcl, batch.loss)(**batch.options, exchange=exchange)
+                arguments = batch.local(rank)
+                value = mpcl.MatryoshkaLoss(inner, DIMS, WEIGHTS)(**arguments)
+                found = gradients(value, arguments)
+                assert_equal(value, expected, 1e-10)
+                for name, whole in expected_gradients.items():
+                    factor = 1 if name in SCALARS else len(split)
+                    assert_equal(found[name], factor * batch.share(name, whole, rank), 1e-10)
+
+    run_ranks(len(split), work)
+
+
+def test_default_weights_half_precision_and_stats():
+    a, b = torch.randn(2, 6, 8).half()
+    loss = mpcl.MatryoshkaLoss(mpcl.ClipLoss(stats=True), [4, 8])
+    value = loss(a, b, 5.0)
+    assert value.dtype == torch.float32
+    assert_equal(value, loss.stats["loss/4"] + loss.stats["loss/8"], 1e-6)
+    assert_equal(
+        loss.stats["loss/8"],
+        DENSE["ClipLoss"](*F.normalize(torch.stack([a, b]).double(), dim=2), 5.0),
+        1e-5,
+    )
+
+
+def test_errors_reach_every_rank():
+    def work(rank):
+        x = torch.ones(2, 8)
+        loss = mpcl.MatryoshkaLoss(mpcl.ClipLoss(), [4, 6])
+        with pytest.raises(mpcl.RankMismatchError, match="rank 1: the features have width 5"):
+            loss(*[x[:, 3 * rank :]] * 2, 1.0)
+        with pytest.raises(mpcl.RankMismatchError, match="disagree on dims"):
+            mpcl.MatryoshkaLoss(mpcl.ClipLoss(), [4 + rank])(x, x, 1.0)
+        x[0, -1] = torch.inf if rank else 0
+        assert loss(x, x, 1.0).isnan()
+
+    run_ranks(2, work)
+    with pytest.raises(ValueError, match="got SwAVLoss"):
+        mpcl.MatryoshkaLoss(mpcl.SwAVLoss(num_crops=2), [4])
+    with pytest.raises(ValueError, match="2 dims and 1 weights"):
+        mpcl.MatryoshkaLoss(mpcl.ClipLoss(), [2, 4], [1.0])

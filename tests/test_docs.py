@@ -1,0 +1,82 @@
+"""Every code block of the README and the docs runs, or its marker says why not.
+
+The marker is an HTML comment on the line above the block:
+  run, run: slow, run: ranks=4    this file runs it; with ranks, as torchrun would
+  tested in PATH                  that test file runs it
+  needs a cluster                 nothing here can run it
+"""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from tests.harness.docs import ROOT, blocks
+from tests.harness.ranks import run_ranks
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
+
+
+def test_every_block_has_a_marker():
+    for block in CODE:
+        where, marker = f"{block.page}:{block.line}", block.marker or ""
+        if marker.startswith("tested in "):
+            assert Path(block.page).name in (ROOT / marker.split()[-1]).read_text(), where
+        else:
+            assert re.fullmatch(r"needs a cluster|run(:( ranks=\d+)?( slow)?)?", marker), where
+
+
+def test_every_link_to_a_file_leads_to_one():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text()):
+            assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run_script(rank, script, port):
+    dist.barrier()
+    dist.destroy_process_group()
+    if port:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    else:
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            del os.environ[name]
+    os.chdir(script.parent)
+    sys.argv = [str(script)]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        pytest.param(
+            block,
+            id=f"{block.page}:{block.line}",
+            marks=[pytest.mark.slow] * block.marker.endswith("slow"),
+        )
+        for block in CODE
+        if (block.marker or "").startswith("run")
+    ],
+)
+def test_the_block_runs(block, tmp_path):
+    if block.language == "python":
+        ranks = re.search(r"ranks=(\d+)", block.marker)
+        (script := tmp_path / "block.py").write_text(block.code)
+        run_ranks(int(ranks[1]) if ranks else 1, run_script, script, ranks and free_port())
+    else:
+        assert block.language in ("bash", "sh")
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | {"TMPDIR": str(tmp_path), "PATH": path}
+        subprocess.run(["bash", "-euc", block.code], cwd=ROOT, env=environment, check=True)

@@ -174,9 +174,10 @@ class TwoPassStep:
             (value * scale).backward()
         elif self._options is None:
             raise ValueError("the loss's result has no gradient. Return it without detaching it.")
+        # Copies: several leaves' gradients may share their memory, and backward overwrites it.
         self._gradients = [
             {
-                name: x.grad.to(torch.promote_types(x.dtype, torch.float32)).div_(scale)
+                name: x.grad.to(torch.promote_types(x.dtype, torch.float32)) / scale
                 for name, x in output.tensors().items()
                 if x.grad is not None
             }

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mpcl
-from mpcl.cache import RandomState
+from mpcl.cache import RandomState, TwoPassStep
 from mpcl.losses import reference
 from tests.harness.batches import every_option
 from tests.harness.compare import assert_equal, relative_error
@@ -188,11 +188,12 @@ def test_a_microbatch_loss_is_the_mean_over_all_chunks_and_ranks():
     def work(rank):
         model, batch = Function(forward, towers=Towers().eval()), Batch([[3, 1, 2], [1], [5, 0]])
         expected, wrapped = copy.deepcopy(model), DistributedDataParallel(model)
-        value = mpcl.cached_backward(wrapped, CLIP.loss(), batch.chunks(rank))
+        scaler = torch.amp.GradScaler("cpu", 4.0)
+        value = mpcl.cached_backward(wrapped, CLIP.loss(), batch.chunks(rank), scaler=scaler)
         output = expected(*batch.whole)
         total, count = output.pop("microbatch_loss")
         dense = CLIP.dense()(**output) + total / count
-        dense.backward()
+        (4 * dense).backward()
         assert_equal(value, dense, 1e-10)
         assert_same_gradients(model, expected)
 
@@ -214,6 +215,21 @@ def test_a_plain_callable_gets_lists_and_may_own_a_parameter(by_name):
     mpcl.cached_backward(model, partial(loss, model.scale), chunks, scaler=scaler)
     (8 * loss(expected.scale, list(map(expected.linear, chunks)), chunks)).backward()
     assert_same_gradients(model, expected)
+
+
+def test_cached_gradients_that_autograd_made_of_one_tensor_are_scaled_once():
+    def loss(parts):
+        return sum(part.reshape(()) for part in parts) * 3
+
+    x = torch.ones(4, 1, requires_grad=True)
+    step = TwoPassStep(loss)
+    for part in x:
+        step.collect(part)
+    step.solve(loss_scale=8.0)
+    for index, part in enumerate(x):
+        step.surrogate(index, part, factor=4).backward()
+    step.raise_errors([])
+    assert x.grad.flatten().tolist() == [12] * 4
 
 
 def test_float16_gradients_stay_wide_until_the_loss_scale():

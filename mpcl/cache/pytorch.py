@@ -86,8 +86,13 @@ class _PyTorchRunner(ChunkRunner):
         # A wrapper reduces only the gradients that come through its own forward.
         own = set(loss.parameters()) if isinstance(loss, nn.Module) else set()
         self._wrapper_holds_loss = group is not None and not own.isdisjoint(model.parameters())
+        dtypes = {parameter.dtype for parameter in model.parameters()}
         step = TwoPassStep(
-            loss, group=group, replay_tolerance=replay_tolerance, engine_averages=averages
+            loss,
+            group=group,
+            replay_tolerance=replay_tolerance,
+            engine_averages=averages,
+            model_dtypes=dtypes | {shard.mp_policy.param_dtype for shard in shards},
         )
         super().__init__(model, step, [group or step.peers().group or "local"])
 

@@ -1,6 +1,6 @@
 """Compares the second pass's outputs with the first's, in one host sync for the whole step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Literal, TypeAlias
 
@@ -32,8 +32,12 @@ def check_tolerance(tolerance: object) -> None:
 class ReplayCheck:
     """A difference is the norm of the change over the norm of the first pass's tensor."""
 
-    def __init__(self, tolerance: ReplayTolerance) -> None:
+    def __init__(
+        self, tolerance: ReplayTolerance, model_dtypes: Iterable[torch.dtype] = ()
+    ) -> None:
         check_tolerance(tolerance)
+        # A float32 output may have been computed in half precision.
+        self._narrow_dtypes = {torch.float16, torch.bfloat16}.intersection(model_dtypes)
         self._tolerance = tolerance
         self._differences: list[tuple[str, Tensor, float]] = []
 
@@ -75,7 +79,7 @@ class ReplayCheck:
     def _tolerance_for(self, x: Tensor) -> float:
         if self._tolerance != "auto":
             return float(self._tolerance or 0)
-        dtypes = [x.dtype]
+        dtypes = [x.dtype, *self._narrow_dtypes]
         if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
             dtypes.append(torch.get_autocast_dtype(x.device.type))
         return max(_AUTO.get(dtype, _AUTO[torch.bfloat16]) for dtype in dtypes)

@@ -1,6 +1,6 @@
 """One two-pass step, as every engine's adapter drives it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -42,6 +42,7 @@ class TwoPassStep:
         loss: an mpcl loss, or a callable that takes a list of microbatches for each argument.
         group: the engine's data-parallel group, which a loss's `group=None` then stands for.
         engine_averages: the engine is known to average the gradients over that group.
+        model_dtypes: what the model computes in, which an "auto" tolerance allows for.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class TwoPassStep:
         group: GroupLike = None,
         replay_tolerance: ReplayTolerance = "auto",
         engine_averages: bool = True,
+        model_dtypes: Iterable[torch.dtype] = (),
     ) -> None:
         if isinstance(loss, type) or not callable(loss):
             raise ValueError(
@@ -64,7 +66,7 @@ class TwoPassStep:
                 'the loss has grad_reduction="sum", but this engine averages gradients over the '
                 'data-parallel group. Use the default, grad_reduction="mean".'
             )
-        self._check = ReplayCheck(replay_tolerance)
+        self._check = ReplayCheck(replay_tolerance, model_dtypes)
         self._outputs: list[Output] = []
         self._gradients: list[dict[str, Tensor]] = []
         self.timeout = self._options.timeout if self._options else DEFAULT_TIMEOUT

@@ -1,5 +1,6 @@
 """A fault on one rank is an error on every rank, and the next step works."""
 
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -36,12 +37,13 @@ def test_a_generator_of_the_models_own_raises_replay_error_on_every_rank(wrap):
     run_ranks(2, work)
 
 
-def test_an_error_in_any_forward_of_either_pass_under_ddp():
+@pytest.mark.parametrize("option", ["broadcast_buffers", "find_unused_parameters", "static_graph"])
+def test_an_error_in_any_forward_of_either_pass_under_ddp(option):
     def work(rank):
         towers = Towers()
         towers.register_buffer("broadcast", torch.zeros(1))
-        model = DDP(towers)
-        for call in range(6):
+        model = DDP(towers, **{option: True})
+        for call in (4, 0, 2, 3, 5):  # three chunks, twice
             with failing(towers[1], call, rank == 0), pytest.raises(OSError, match="planted") as e:
                 mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank))
             assert rank == 0 or "on rank 0" in str(e.value)
@@ -144,6 +146,7 @@ ECHO = Function(lambda _, *output: output)
         ({"chunks": [(X, X)]}, "returned 2 values, but the loss takes"),
         ({"chunks": [(X, X, 1.0), (X[:, :2], X, 1.0)]}, "cannot be joined"),
         ({"loss": lambda a, b, scale: a[0]}, "one-element tensor"),
+        ({"loss": lambda a, b, scale: a[0].sum().detach()}, "has no gradient"),
         ({"loss": mpcl.ClipLoss}, r"ClipLoss\(\)"),
         ({"replay_tolerance": -1}, "replay_tolerance must be"),
     ],
@@ -153,6 +156,14 @@ def test_bad_arguments(changes, message):
         mpcl.cached_backward(
             **{"model": ECHO, "loss": mpcl.ClipLoss(), "chunks": [(X, X, 1.0)]} | changes
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_tolerance_allows_for_a_half_precision_model_with_float32_outputs(dtype):
+    calls = count()
+    model = Function(lambda _: (X * 1.004 ** next(calls), X, 1.0), layer=nn.Linear(1, 1).to(dtype))
+    with nullcontext() if dtype == torch.bfloat16 else pytest.raises(mpcl.ReplayError):
+        mpcl.cached_backward(model, mpcl.ClipLoss(), [()])
 
 
 def test_no_grad_is_refused():

@@ -167,6 +167,10 @@ def test_a_fault_on_any_one_rank_is_raised_on_all_before_the_step(stages, ranks,
                 next(data)
             with pytest.raises(ValueError, match="data_iter ended after 2 of this batch's 3"):
                 loss.train_batch(engine, data)
+        with pytest.raises(ValueError, match="data_iter ended after 0"):
+            loss.train_batch(engine, pairs(engine, new_batch(engine)) if rank else iter([]))
+        with pytest.raises(StopIteration, match="on every rank"):
+            loss.train_batch(engine, iter([]))
         with failing(layer, 1, rank == ranks - 1), pytest.raises(OSError, match="planted"):
             loss.eval_batch(engine, pairs(engine, new_batch(engine)))
         assert engine.global_steps == 0 and is_unchanged(engine, before)

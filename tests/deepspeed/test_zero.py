@@ -7,10 +7,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, tensor_parallel
 
 import mpcl
 from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine
+from mpcl.integrations.megatron import cpu_mode
 from tests.deepspeed.engines import (
     LEARNING_RATE,
     allow_fp16,
@@ -22,7 +23,7 @@ from tests.deepspeed.engines import (
 from tests.harness.compare import assert_equal, relative_error
 from tests.harness.ranks import run_ranks
 from tests.layouts.deepspeed_engine import two_passes
-from tests.layouts.towers import CLIP, Batch, OneProcess, Towers, failing, own_generator
+from tests.layouts.towers import CLIP, Batch, Block, OneProcess, Towers, failing, own_generator
 
 UNEVEN = [[2, 3, 1], [4]]
 
@@ -178,6 +179,27 @@ def test_the_loss_and_its_figures_reach_the_monitor(tmp_path):
     for name, value in expected.items():
         (file,) = tmp_path.rglob(f"*{name}.csv")
         assert float(file.read_text().split(",")[-1]) == pytest.approx(value)
+
+
+def test_dropout_from_megatrons_tracker_is_replayed(monkeypatch):
+    draw = Block.mask
+
+    def tracked(*args):
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            return draw(*args)
+
+    def work(rank):
+        parallel_state.initialize_model_parallel()
+        engine = initialize(towers(), mpu=MegatronMpu())
+        with cpu_mode():
+            tensor_parallel.model_parallel_cuda_manual_seed(rank)
+            check_two_passes(engine, rank)
+            monkeypatch.setattr("mpcl.integrations.deepspeed.zero.trackers", list)  # the control
+            with pytest.raises(mpcl.ReplayError):
+                check_two_passes(engine, rank)
+
+    monkeypatch.setattr(Block, "mask", tracked)
+    run_ranks(2, work)
 
 
 def test_megatrons_groups_at_tp2_dp2():

@@ -8,6 +8,7 @@ from weakref import WeakSet
 from deepspeed import DeepSpeedEngine, checkpointing
 from torch import Tensor
 
+from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
 from mpcl.cache.state import Tracker
 from mpcl.comm import GroupLike
 
@@ -59,6 +60,14 @@ def clips_unwrapped_gradients(engine: DeepSpeedEngine) -> bool:
     """Whether the engine itself clips, there being no optimizer of DeepSpeed's to do it."""
     wrapped = engine.fp16_enabled() or engine.bfloat16_enabled() or engine.zero_optimization()
     return engine.gradient_clipping() > 0 and not wrapped
+
+
+def new_step(engine: DeepSpeedEngine, loss: LossLike, tolerance: ReplayTolerance) -> TwoPassStep:
+    dtypes = {parameter.dtype for parameter in engine.module.parameters()}
+    if engine.torch_autocast_enabled():
+        dtypes.add(engine.torch_autocast_dtype())
+    group = engine.data_parallel_group
+    return TwoPassStep(loss, group=group, replay_tolerance=tolerance, model_dtypes=dtypes)
 
 
 def axes(engine: DeepSpeedEngine) -> list[GroupLike]:

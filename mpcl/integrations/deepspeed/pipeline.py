@@ -10,13 +10,15 @@ from torch import Tensor
 
 from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
 from mpcl.cache.replay_check import check_tolerance
-from mpcl.comm import gather_objects, resolve
+from mpcl.cache.step import CALLER
+from mpcl.comm import gather_objects, raise_together, resolve
 from mpcl.integrations.deepspeed.engine import (
     axes,
     check_engine,
     clips_unwrapped_gradients,
     log_stats,
     loss_scale,
+    new_step,
 )
 from mpcl.integrations.deepspeed.stage import Stage
 from mpcl.losses.base import Loss
@@ -59,7 +61,8 @@ class PipelineLoss:
         """Take one optimizer step, and return the global loss on every rank.
 
         It reads `gradient_accumulation_steps` pairs (inputs, labels) once, on the first and the
-        last stage, from `data_iter` or else from the engine's own training data.
+        last stage, from `data_iter` or else from the engine's own training data. It raises
+        StopIteration if no rank has data left, and a ValueError if only some have.
         """
         step = self._new_step(engine)
         with step.recording_errors():
@@ -93,9 +96,7 @@ class PipelineLoss:
             raise ValueError(
                 "the engine is not a pipeline. Use mpcl.integrations.deepspeed.cached_backward."
             )
-        step = TwoPassStep(
-            self._loss, group=engine.data_parallel_group, replay_tolerance=self._tolerance
-        )
+        step = new_step(engine, self._loss, self._tolerance)
         if engine.is_last_stage() and engine.module.loss_fn is not self:
             step.error = ValueError("pass this PipelineLoss as the PipelineModule's loss_fn.")
         return step
@@ -103,11 +104,7 @@ class PipelineLoss:
     def _run(
         self, engine: PipelineEngine, step: TwoPassStep, source: Any, count: int, training: bool
     ) -> Tensor:
-        batches = []
-        with step.recording_errors():
-            if engine.is_first_stage() or engine.is_last_stage():
-                batches = _read(engine, source, count)
-        step.raise_errors(axes(engine))
+        batches = _read_together(engine, step, source, count)
         engine.module.train(training)
         self._stage = Stage(engine, step, batches)
         try:
@@ -150,17 +147,32 @@ class PipelineLoss:
             )
 
 
+def _read_together(engine: PipelineEngine, step: TwoPassStep, source: Any, count: int) -> list[Any]:
+    batches, reads = [], engine.is_first_stage() or engine.is_last_stage()
+    with step.recording_errors():
+        batches = _read(engine, source, count) if reads else []
+    is_idle = step.error is None and not batches
+    if reads and len(batches) < count:
+        step.error = step.error or ValueError(
+            f"data_iter ended after {len(batches)} of this batch's {count} microbatches. Give "
+            "every rank the same number of them, a multiple of gradient_accumulation_steps."
+        )
+    with step.recording_errors():
+        step.raise_errors(axes(engine))
+    if step.error is None:
+        return batches
+    groups = [resolve(group, step.timeout) for group in axes(engine)]
+    raise_together(None if is_idle else step.error, groups, CALLER)
+    # As from the engine's own `train_batch`, for loops that end an epoch by it.
+    raise StopIteration("data_iter has ended on every rank")
+
+
 def _read(engine: PipelineEngine, source: Any, count: int) -> list[Any]:
     if source is None and engine.batch_fn is None:
         raise ValueError("data_iter is None. The first and the last stage each need an iterator.")
     if source is not None and not isinstance(source, Iterator):
         raise ValueError(f"data_iter is a {type(source).__name__}. Pass iter() of it, made once.")
     batches = [None] * count if source is None else list(islice(source, count))
-    if len(batches) < count:
-        raise ValueError(
-            f"data_iter ended after {len(batches)} of this batch's {count} microbatches. Give "
-            "every rank the same number of them, a multiple of gradient_accumulation_steps."
-        )
     return list(map(engine.batch_fn, batches)) if engine.batch_fn else batches
 
 

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
 from mpcl.cache.chunks import ChunkRunner
-from mpcl.integrations.deepspeed.engine import axes, check_engine, log_stats, loss_scale, trackers
+from mpcl.integrations.deepspeed.engine import (
+    axes,
+    check_engine,
+    log_stats,
+    loss_scale,
+    new_step,
+    trackers,
+)
 
 # ZeRO stage 2 has no way to drop the gradients that it has already reduced.
 _spoiled: WeakSet[DeepSpeedEngine] = WeakSet()
@@ -38,7 +45,7 @@ def cached_backward(
             "an earlier error left a part of a gradient in this ZeRO stage 2 engine, which "
             "cannot be cleared. Make a new engine from the last checkpoint."
         )
-    step = TwoPassStep(loss, group=engine.data_parallel_group, replay_tolerance=replay_tolerance)
+    step = new_step(engine, loss, replay_tolerance)
     value = _ZeroRunner(engine, step).run(chunks)
     log_stats(engine, step.stats)
     return value

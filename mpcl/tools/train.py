@@ -7,6 +7,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from mpcl.extras import needs_extra
 from mpcl.train.errors import JobError
 
@@ -55,6 +57,8 @@ def _start_ranks(count: int, argv: Sequence[str]) -> int:
     environment = dict(os.environ)
     chosen = environment.pop("CUDA_VISIBLE_DEVICES", None)
     restore = [] if chosen is None else ["env", f"CUDA_VISIBLE_DEVICES={chosen}"]
+    if not torch.cuda.device_count():
+        environment.setdefault("DS_ACCELERATOR", "cpu")  # or the runner warns of it, twice
     if sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     rank = [*restore, sys.executable, "-u", "-m", "mpcl", "train", *argv]

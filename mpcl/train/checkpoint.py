@@ -104,12 +104,11 @@ def find_latest(config: Config) -> tuple[int, Path | None]:
 
 
 def write_tensors(state: object, path: Path) -> None:
-    """`torch.save`, except that a full disk is an `OSError` that names the file."""
+    """`torch.save`, whose own error for a full disk names neither the file nor the cause."""
     try:
-        with path.open("wb") as file:
-            torch.save(state, file)
-    except (OSError, RuntimeError) as error:
-        raise OSError(f"{path}: {error.__context__ or error}") from error
+        torch.save(state, path)
+    except RuntimeError as error:
+        raise OSError(f"cannot write {path}; is the disk full? {error}") from error
 
 
 def flush_to_disk(path: Path) -> None:
@@ -173,7 +172,7 @@ def _check_manifest(folder: Path, config: Config) -> int:
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
     def flatten(settings: dict[str, Any], prefix: str) -> dict[str, Any]:
-        flat = {}
+        flat: dict[str, Any] = {}
         for key, value in settings.items():
             is_section = isinstance(value, dict)
             flat |= flatten(value, f"{prefix}{key}.") if is_section else {prefix + key: value}

@@ -1,7 +1,7 @@
 # The demo: SigLIP on emoji and their names, through Megatron on two stages by two replicas.
 # Try loss.name=clip, or batch.negatives=microbatch to see what the whole batch is worth.
 output: runs/demo
-steps: 200
+steps: 150
 eval_every: 25
 save_every: 0
 
@@ -24,7 +24,7 @@ loss:
   name: siglip
 
 optimizer:
-  lr: 1.5e-3
+  lr: 2e-3
   weight_decay: 0.5
   warmup_steps: 10
 

@@ -32,8 +32,12 @@ class Metrics:
 
     def log_evaluation(self, step: int, scores: dict[str, float]) -> None:
         self._write(step, "eval", scores)
-        shown = ", ".join(f"{name} {score:.1%}" for name, score in scores.items())
-        self.bar.write(f"step {step}, held out: {shown}")
+        # Short enough for one line: "recall@1 20.0% @5 40.0%".
+        shown = ""
+        for name, score in scores.items():
+            stem, at, cutoff = name.replace("_", " ").partition("@")
+            shown += f" {'' if stem in shown else f' {stem}'}{at}{cutoff} {score:.1%}"
+        self.bar.write(f"step {step}, held out:{shown}")
 
     def close(self) -> None:
         self.bar.close()

@@ -60,10 +60,10 @@ def _draw_examples(
         "The right one is framed.",
         fontsize=10,
     )
-    cells = panel.subfigures(_CAPTIONS // 3, 3).flat
+    cells = panel.subfigures(_CAPTIONS // 3, 3, squeeze=False, wspace=0.12).flat
     shown = range(len(captions))[:: max(1, len(captions) // _CAPTIONS)]
     for cell, row in zip(cells, shown, strict=False):
-        cell.suptitle(textwrap.shorten(captions[row], 52), fontsize=8, parse_math=False)
+        cell.suptitle(textwrap.shorten(captions[row], 48), fontsize=8, parse_math=False)
         found = nearest_keys(held["text"][row], held["image"][:, 0], _IMAGES)[0].tolist()
         for axes, image in zip(
             cell.subplots(1, len(found), squeeze=False).flat, found, strict=True

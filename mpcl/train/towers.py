@@ -39,7 +39,8 @@ class PatchStem(nn.Module):
         self.positions = nn.Parameter(0.02 * torch.randn(1, width, side, side))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        positions, side = self.positions, pixels.shape[-1] // self.patch
+        positions: Tensor = self.positions
+        side = pixels.shape[-1] // self.patch
         if side != positions.shape[-1]:
             positions = F.interpolate(positions, size=side, mode="bilinear")
         patches = pixels.reshape(-1, 3, side, self.patch, side, self.patch)

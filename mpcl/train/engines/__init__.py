@@ -1,5 +1,6 @@
 """What the training loop needs from Megatron or DeepSpeed."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -37,6 +38,8 @@ class Engine(Protocol):
 def open_engine(config: Config, loss: Any, device: torch.device) -> Iterator[Engine]:
     # Each framework takes seconds to import, so a job imports only its own.
     if config.engine.name == "megatron":
+        # Every rank would repeat, a dozen times, that apex and Transformer Engine are optional.
+        warnings.filterwarnings("ignore", ".*(not installed|full scope)", module="megatron")
         from mpcl.integrations.megatron import cpu_mode
 
         with cpu_mode() if device.type == "cpu" else nullcontext():

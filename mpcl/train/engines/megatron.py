@@ -24,7 +24,7 @@ from mpcl.train.config import Config
 from mpcl.train.data import Batch
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
-from mpcl.train.model import Model
+from mpcl.train.model import Model, ScaleHead
 
 
 class Stage(nn.Module):
@@ -58,7 +58,10 @@ class MegatronEngine:
         self.replica = parallel_state.get_data_parallel_rank()
         self.pipeline_group = parallel_state.get_pipeline_model_parallel_group()
 
-        self.model = Model(config, self.stage, stages, device).to(dtype)
+        self.model = Model(config, self.stage, stages, device)
+        for part in self.model.children():
+            if not isinstance(part, ScaleHead):  # bfloat16 would move the scale in steps of 3%
+                part.to(dtype)
         schedule_config = TransformerConfig(
             num_layers=stages,
             num_attention_heads=1,

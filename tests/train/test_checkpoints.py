@@ -1,0 +1,194 @@
+"""A killed job resumes to the weights of one that was never interrupted."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from mpcl.train import checkpoint
+from mpcl.train.config_file import load_config
+from mpcl.train.export import load_model
+from mpcl.train.loop import Job
+from tests.harness.compare import assert_equal
+from tests.harness.ranks import rank_outcomes
+from tests.train.jobs import ENGINES, TINY, losses, refusals, run_command, train
+
+# Dropout, random crops and a queue: every part of the state shows in the weights.
+STATEFUL = [
+    "steps=6",
+    "save_every=2",
+    "keep_checkpoints=1",
+    "batch.microbatch=4",
+    "model.dropout=0.2",
+    "loss.name=swav",
+    "loss.options.queue_length=24",
+]
+
+
+def kill_at(owner, name, call, after=None):
+    """Kill a rank on entering its `call`th call of a function, or once `after` has spoilt it."""
+
+    def prepare(rank):
+        original, calls = getattr(owner, name), iter(range(1, 10**9))
+
+        def deadly(*args, **kwargs):
+            if next(calls) != call:
+                return original(*args, **kwargs)
+            if after:
+                after(original, *args, **kwargs)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        setattr(owner, name, deadly)
+
+    return prepare
+
+
+def half_a_file(save, state, file, **options):
+    save(state, file, **options)
+    if hasattr(file, "flush"):
+        file.flush()
+    os.truncate(getattr(file, "name", file), 100)
+
+
+def kill_while_removing_a_checkpoint(rank):
+    def rmtree(folder, remove=shutil.rmtree, **options):
+        if (manifest := Path(folder) / "manifest.json").exists():
+            manifest.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+        remove(folder, **options)
+
+    shutil.rmtree = rmtree
+
+
+def run_killed(output, overrides, prepare):
+    arguments = [TINY, f"output={output}", *overrides]
+    ranks = load_config(TINY, overrides).engine.ranks
+    outcomes = rank_outcomes(ranks, run_command, arguments, prepare, stop_on_error=True)
+    assert -signal.SIGKILL in [outcome.exit_code for outcome in outcomes]
+
+
+def exported(output):
+    return (output / "model.safetensors").read_bytes()
+
+
+def folders(output):
+    return sorted(path.name for path in (output / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        "megatron",
+        "pipeline",
+        "zero3",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero1", "zero2")),
+    ],
+)
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine, precision):
+    overrides = [*ENGINES[engine], *STATEFUL, f"engine.precision={precision}"]
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    train(whole, *overrides)
+
+    run_killed(broken, overrides, kill_at(Job, "step", 4))
+    assert folders(broken) == ["step-00000002"]
+    run_killed(broken, overrides, kill_at(torch, "save", 2, after=half_a_file))
+    assert folders(broken) == ["step-00000002", "step-00000004.partial"]
+    run_killed(broken, overrides, kill_while_removing_a_checkpoint)
+    assert folders(broken) == ["step-00000002.partial", "step-00000004"]
+
+    assert "resuming from" in train(broken, *overrides)
+    assert exported(broken) == exported(whole)
+    assert losses(broken) == losses(whole)
+    assert folders(broken) == ["step-00000006"]
+
+
+ALONE = [*STATEFUL, "engine.name=zero", "keep_checkpoints=3"]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished")
+    train(output, *ALONE)
+    return output
+
+
+@pytest.fixture
+def at_step_4(finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "checkpoints/step-00000006")
+    return tmp_path
+
+
+@pytest.mark.parametrize("part", ["random", "loss", "data"])
+def test_the_weights_depend_on_each_stored_part(finished, at_step_4, part):
+    now, earlier = (at_step_4 / f"checkpoints/step-0000000{step}/rank-0.pt" for step in (4, 2))
+    torch.save(torch.load(now) | {part: torch.load(earlier)[part]}, now)
+    manifest = json.loads((now.parent / "manifest.json").read_text())
+    manifest["files"]["rank-0.pt"] = now.stat().st_size
+    (now.parent / "manifest.json").write_text(json.dumps(manifest))
+    train(at_step_4, *ALONE)
+    assert exported(at_step_4) != exported(finished)
+
+
+def test_a_torn_line_of_metrics_is_dropped(finished, at_step_4):
+    lines = (at_step_4 / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (at_step_4 / "metrics.jsonl").write_text("".join(lines[:4]) + lines[4][:20])
+    train(at_step_4, *ALONE)
+    assert losses(at_step_4) == losses(finished)
+
+
+def test_another_jobs_checkpoint_is_left_alone(at_step_4):
+    (message,) = refusals(at_step_4, *ALONE, "model.embed_dim=4", "optimizer.lr=1")
+    assert "from another job: model.embed_dim was 6 and is 4. Restore" in message
+    assert len(losses(at_step_4)) == 6
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(at_step_4):
+    folder = at_step_4 / "checkpoints/step-00000004"
+    os.truncate(folder / "rank-0.pt", 10)
+    assert "rank-0.pt has 10 bytes" in refusals(at_step_4, *ALONE)[0]
+    (folder / "manifest.json").write_text('{"format": 2}')
+    assert "has format 2, and this mpcl reads format 1" in refusals(at_step_4, *ALONE)[0]
+
+
+def test_a_full_disk_on_one_rank_stops_all_and_spares_the_last_checkpoint(tmp_path):
+    overrides = [*ENGINES["megatron"], *STATEFUL]
+
+    def fill_the_disk(rank):
+        def write_tensors(state, path, write=checkpoint.write_tensors):
+            if rank == 3 and "00004" in str(path):
+                resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+            try:
+                write(state, path)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+
+        checkpoint.write_tensors = write_tensors
+
+    for message in refusals(tmp_path, *overrides, prepare=fill_the_disk):
+        assert "on rank 3: cannot write" in message and "rank-3.pt; is the disk full?" in message
+    assert folders(tmp_path) == ["step-00000002", "step-00000004.partial"]
+
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("engine", ["megatron", "zero", "pipeline"])
+def test_checkpoints_of_format_1_still_resume(tmp_path, engine):
+    shutil.copytree(STORED / engine, tmp_path / "checkpoints")
+    printed = train(tmp_path, f"engine.name={engine}", config=STORED / "job.yaml")
+    assert "resuming from" in printed
+    assert_equal(losses(tmp_path), json.loads((STORED / "losses.json").read_text())[engine], 1e-4)
+
+
+def test_an_export_of_format_1_still_loads():
+    model, _ = load_model(STORED / "model.safetensors")
+    pixels = torch.arange(2 * 3 * 4 * 4, dtype=torch.uint8).reshape(2, 3, 4, 4)
+    expected = json.loads((STORED / "features.json").read_text())
+    assert_equal(model.embed({"image_pixels": pixels})["image"], expected, 1e-5)

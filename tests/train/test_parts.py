@@ -1,0 +1,107 @@
+"""The trainer's smaller parts: scores, metrics, devices, apex, and faults on one rank."""
+
+import sys
+import types
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mpcl.train import apex
+from mpcl.train.batches import to_device, with_prefix
+from mpcl.train.config import EngineConfig
+from mpcl.train.config_file import load_config
+from mpcl.train.data import DataError, Dataset, TrainingBatches
+from mpcl.train.errors import JobError
+from mpcl.train.evaluate import recall
+from mpcl.train.export import load_model
+from mpcl.train.metrics import read_metrics
+from mpcl.train.ranks import choose_device
+from tests.harness.ranks import run_ranks
+from tests.train.jobs import ENGINES, TINY, losses, refusals, run_command, train
+
+
+def test_recall_counts_repeated_rows_once_and_accepts_any_answer():
+    keys = torch.eye(3)[[0, 0, 1, 2]], torch.tensor([7, 7, -3, 5])
+    # Query 1 has two answers and finds the second. Query 2 finds its one, and query 3 does not.
+    queries = torch.eye(3)[[1, 0, 1, 0]], torch.tensor([1, 2, 1, 3])
+    scores = recall(queries, keys, answer_ids=torch.tensor([7, 7, -3, 5]))
+    assert scores == {"recall@1": 2 / 3, "recall@5": 1, "recall@10": 1}
+
+
+def test_the_logged_recall_is_that_of_the_exported_model(tmp_path):
+    overrides = [*ENGINES["pipeline"], "data.train=emoji", "data.eval_records=37"]
+    assert "step 3, held out:  text to image recall@1" in train(tmp_path, *overrides)
+    model, tokenizer = load_model(tmp_path / "model.safetensors")
+    data = Dataset(load_config(TINY, overrides).data, "image_text", tokenizer)
+    (batch,) = data.evaluation_batches(rows=37, rank=0, world_size=1)
+    features = model.embed(batch)
+    cosines = features["text"] @ features["image"].T
+    places = (cosines > cosines.diagonal()[:, None]).sum(1)
+    logged = read_metrics(tmp_path, "eval")[-1]
+    for k in (1, 5, 10):
+        assert logged[f"text_to_image_recall@{k}"] == (places < k).double().mean()
+
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
+    assert [event.value for event in events] == pytest.approx(losses(tmp_path))
+
+
+def test_bad_data_on_one_rank_stops_all(tmp_path):
+    def spoil(rank):
+        def fail(self):
+            raise DataError("pairs.tsv:7: too many unreadable images")
+
+        if rank == 2:
+            TrainingBatches.__next__ = fail
+
+    messages = refusals(tmp_path, *ENGINES["megatron"], prepare=spoil)
+    assert messages == ["on rank 2: pairs.tsv:7: too many unreadable images\n"] * 4
+
+
+def test_a_diverged_job_stops_before_it_saves(tmp_path):
+    overrides = ["engine.ranks=2", "engine.stages=2", "save_every=1", "optimizer.lr=1e30"]
+    for message in refusals(tmp_path, *overrides):
+        assert message.startswith("the loss is nan at step 2")
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000001"]
+
+
+def test_an_unwritable_output_is_found_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    for message in refusals(tmp_path / "file/output", "engine.ranks=2"):
+        assert "Not a directory" in message
+
+
+def test_the_launcher_must_start_the_configs_ranks():
+    for status, printed in run_ranks(2, run_command, [TINY, "engine.ranks=4"]):
+        assert status == 1 and "engine.ranks is 4, but the launcher started 2" in printed
+
+
+def test_nested_batches_move_and_split_by_prefix():
+    batch = {"image_crops": {"0": torch.ones(1)}, "text_tokens": torch.ones(1), "captions": ["a"]}
+    moved = to_device(batch, torch.device("meta"))
+    assert moved["image_crops"]["0"].is_meta and moved["captions"] == ["a"]
+    assert list(with_prefix(moved, "text")) == ["tokens"]
+
+
+def test_gpus_are_used_only_if_every_rank_gets_one(monkeypatch):
+    environment = {"LOCAL_SIZE": "4", "LOCAL_RANK": "3", "OMP_NUM_THREADS": "1"}
+    monkeypatch.setattr("os.environ", environment)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert choose_device(EngineConfig()) == torch.device("cuda", 3)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(JobError, match="2 GPUs for 4 ranks"):
+        choose_device(EngineConfig(device="cuda"))
+    assert choose_device(EngineConfig()) == torch.device("cpu")
+    assert environment["CUDA_VISIBLE_DEVICES"] == ""
+
+
+@pytest.mark.parametrize("found", apex.Apex)
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_apex_is_used_only_when_its_cuda_build_meets_a_gpu(monkeypatch, found, device):
+    stand_in = types.SimpleNamespace(FusedAdam="fused", FusedLayerNorm="fused")
+    monkeypatch.setitem(sys.modules, "apex.optimizers", stand_in)
+    monkeypatch.setitem(sys.modules, "apex.normalization", stand_in)
+    monkeypatch.setattr(apex, "find_apex", lambda: found)
+    chosen = apex.adamw_class(torch.device(device)), apex.layer_norm_class(torch.device(device))
+    is_fused = (found, device) == (apex.Apex.CUDA, "cuda")
+    assert chosen == (("fused", "fused") if is_fused else (torch.optim.AdamW, torch.nn.LayerNorm))

@@ -138,7 +138,7 @@ def _fsdp_parameter_groups(model: nn.Module) -> list[Any]:
     # A program that uses FSDP has imported it, and the others need not wait for that.
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return []
-    groups = []
+    groups: list[Any] = []
     for module in model.modules():
         if isinstance(module, fsdp.FullyShardedDataParallel):
             raise ValueError(

@@ -59,6 +59,7 @@ class Stage:
         if self._replayed is None:
             self._step.collect(arguments)
             return torch.zeros((), device=self._engine.device)
+        assert self._step.value is not None
         # The engine divides by the number of microbatches, and logs their mean.
         surrogate = self._step.surrogate(self._replayed, arguments, self._engine.micro_batches)
         return surrogate + self._step.value
@@ -66,7 +67,7 @@ class Stage:
     @contextmanager
     def _in_charge(self) -> Iterator[None]:
         engine = self._engine
-        wrappers = {
+        wrappers: dict[type, Instruction] = {
             schedule.LoadMicroBatch: self._unless_failed,
             schedule.ForwardPass: self._forward,
             schedule.BackwardPass: self._unless_failed,

@@ -87,5 +87,6 @@ class _ZeroRunner(ChunkRunner):
             engine.set_gradient_accumulation_boundary(callers_choice)
 
     def backward(self, surrogate: Tensor, is_last: bool) -> None:
+        assert self.step.value is not None
         # DeepSpeed's monitor logs the sum of what it is given.
         self._engine.backward(surrogate + self.step.value if is_last else surrogate)

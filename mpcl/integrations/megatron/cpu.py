@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch import Tensor
 
 from mpcl.integrations.megatron.patch import patched
@@ -56,6 +56,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
 
     # Without Transformer Engine, 0.16 uses this name but never defines it.
     yield moe_utils, "te_general_gemm", None
+    yield token_dispatcher, "maybe_move_tensor_to_cpu", _to_host
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -76,6 +77,10 @@ def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     return torch._C.TensorBase.type(self, dtype, *args, **kwargs)
 
 
+def _to_host(x: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return x.numpy() if as_numpy and isinstance(x, Tensor) else x
+
+
 def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
     torch.set_rng_state(state)
 
@@ -86,6 +91,9 @@ def _ignore(*_: Any, **__: Any) -> None:
 
 class _Stream:
     __init__ = synchronize = wait_stream = wait_event = _ignore
+
+    def record_event(self) -> "_Stream":
+        return self
 
 
 class _Filter(logging.Filter):

@@ -31,18 +31,25 @@ class Groups(NamedTuple):
                 "tower (see TowerPacking), and pass one ProcessGroupCollection."
             )
         groups = {name: getattr(pg_collection, name, None) for name in cls._fields}
-        # Megatron's schedules ask only for dp_cp.
-        if groups["dp"] is None and groups["cp"] is not None and groups["cp"].size() == 1:
-            groups["dp"] = getattr(pg_collection, "dp_cp", None)
-        groups["dp"] = groups["dp"] or getattr(model, "dp_group", None)
+        if groups["cp"] is not None:
+            groups["dp"] = data_parallel_group(pg_collection, model)
         if missing := [name for name, group in groups.items() if group is None]:
-            raise ValueError(
-                f"pg_collection has no {' or '.join(missing)}. Set its tp, cp, dp and pp groups."
-            )
-        return cls(**groups)  # type: ignore[arg-type]
+            raise ValueError(f"pg_collection has no {' or '.join(missing)}. Set tp, cp, dp and pp.")
+        return cls._make(groups.values())
 
     def is_last_stage(self) -> bool:
         return self.pp.rank() == self.pp.size() - 1
+
+
+def data_parallel_group(pg_collection: Any, model: Any) -> ProcessGroup | None:
+    """The ranks that hold different rows. Megatron's schedules ask only for the wider dp_cp."""
+    if (group := getattr(pg_collection, "dp", None)) is not None:
+        return group
+    if pg_collection is not None and pg_collection.cp.size() == 1:
+        return pg_collection.dp_cp
+    if (group := getattr(model, "dp_group", None)) is not None:
+        return group
+    return parallel_state.get_data_parallel_group() if parallel_state.is_initialized() else None
 
 
 def refuse_model_parallel_peers(peers: Peers, data_parallel: ProcessGroup) -> None:

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.utils import get_model_config
 from torch import Tensor
 
 from mpcl.cache import LossLike, TwoPassStep
 from mpcl.integrations.megatron import settings
-from mpcl.integrations.megatron.groups import refuse_model_parallel_peers
+from mpcl.integrations.megatron.groups import data_parallel_group, refuse_model_parallel_peers
 from mpcl.integrations.megatron.schedule import logged
 
 
@@ -27,45 +25,56 @@ def microbatch_loss_func(
     TwoPassStep(loss)  # refuses a bad loss now
 
     def loss_func(output: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        model = _running_model()
-        if model is not None:
-            _refuse_wrong_gradients(get_model_config(model))
-        group = getattr(model, "dp_group", None) or parallel_state.get_data_parallel_group()
-        training = torch.is_grad_enabled() and getattr(model, "training", True)
-
-        step = TwoPassStep(loss, group=group, replay_tolerance=None)
-        refuse_model_parallel_peers(step.peers(), group)
-        step.collect(output)
-        step.solve(training=torch.is_grad_enabled()) if training else _solve_frozen(step, loss)
-        step.raise_errors([])
-        assert step.value is not None
-        value = step.value + step.surrogate(0, output) if torch.is_grad_enabled() else step.value
-        step.raise_errors([])
+        value, figures = one_microbatch(loss, output, counts_tokens=True)
         # With a count of 1, Megatron takes the mean over microbatches and ranks in either mode.
-        return value.clone(), torch.ones((), dtype=torch.int), logged(step)
+        return value, torch.ones((), dtype=torch.int), figures
 
     return loss_func
 
 
-def _solve_frozen(step: TwoPassStep, loss: LossLike) -> None:
-    """A model in `eval()` may still want gradients, but must leave the loss's state alone."""
-    was_training = getattr(loss, "training", False)
-    if was_training:
-        loss.eval()  # type: ignore[attr-defined]
-    step.solve(training=torch.is_grad_enabled())
-    if was_training:
-        loss.train()  # type: ignore[attr-defined]
+def one_microbatch(
+    loss: LossLike, output: Any, counts_tokens: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss over the data-parallel group, which may be scaled in place, and what to log.
+
+    Args:
+        counts_tokens: the loss_func returns `(loss, count, figures)`, not `(loss, figures)`.
+    """
+    schedule = _running_schedule()
+    training = torch.is_grad_enabled() and not schedule.get("forward_only")
+    factor = 1.0
+    if schedule and training:
+        _refuse_wrong_gradients(schedule["config"], counts_tokens)
+        # Megatron multiplies a loss without a count by cp, taking it for one rank's share.
+        factor = 1.0 if counts_tokens else 1 / schedule["pg_collection"].cp.size()
+    group = data_parallel_group(schedule.get("pg_collection"), schedule.get("model"))
+    step = TwoPassStep(loss, group=group, replay_tolerance=None)
+    if group is not None:
+        refuse_model_parallel_peers(step.peers(), group)
+    step.collect(output)
+    step.solve(training=training)
+    step.raise_errors([])
+    assert step.value is not None
+    return step.value + (step.surrogate(0, output, factor) if training else 0), logged(step)
 
 
-def _running_model() -> Any:
-    """The chunk whose loss Megatron is asking for. A loss_func is told nothing of it."""
+def _running_schedule() -> dict[str, Any]:
+    """The variables of the schedule that is asking for the loss. It tells a loss_func nothing."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not schedules.forward_step_calc_loss.__code__:
+    while frame is not None:
+        is_megatrons = frame.f_globals is vars(schedules)
+        if is_megatrons and frame.f_code.co_name.startswith("forward_backward_"):
+            return frame.f_locals
         frame = frame.f_back
-    return None if frame is None else frame.f_locals["model"]
+    return {}
 
 
-def _refuse_wrong_gradients(config: Any) -> None:
+def _refuse_wrong_gradients(config: Any, counts_tokens: bool) -> None:
+    if config.calculate_per_token_loss and not counts_tokens:
+        raise ValueError(
+            "this loss returns no token count, so under calculate_per_token_loss nothing would "
+            "average its gradients. Set calculate_per_token_loss=False."
+        )
     if settings.swaps_messages(config):
         raise ValueError(
             "with two stages and virtual stages, this version of megatron-core swaps activations "

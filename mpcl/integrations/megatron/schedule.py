@@ -12,11 +12,12 @@ from torch import Tensor
 
 from mpcl.cache import Buffers, LossLike, ReplayTolerance, TwoPassStep
 from mpcl.comm import handshake, raise_together, resolve
+from mpcl.errors import RankTimeoutError, ReplayError
 from mpcl.integrations.megatron import settings
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.patch import patched
 from mpcl.integrations.megatron.stage import Chunk
-from mpcl.integrations.megatron.tape import Generators, Tape
+from mpcl.integrations.megatron.tape import Tape, random_state
 
 Results = list[dict[str, Tensor]]
 _CALLER = "global_batch_schedule"
@@ -70,7 +71,12 @@ class _Run:
         self.keywords, self.training = keywords | {"model": model}, training
         self.config = get_model_config(self.models[0])
         self.groups = Groups.of(keywords.get("pg_collection"), self.models[0])
-        self.step = TwoPassStep(loss, group=self.groups.dp, replay_tolerance=replay_tolerance)
+        self.step = TwoPassStep(
+            loss,
+            group=self.groups.dp,
+            replay_tolerance=replay_tolerance,
+            model_dtypes=settings.compute_dtypes(self.config),
+        )
         self.chunks = {id(m): Chunk(m, self.step, self._blank_message) for m in self.models}
         self.microbatches = keywords["num_microbatches"]
         self.tapes: dict[int, Tape] = {}
@@ -87,6 +93,7 @@ class _Run:
         with self._first_pass_settings():
             self._pass(replaying=False)
         buffers.restore()
+        torch.clear_autocast_cache()  # it holds weights that were cast without a graph
         # Before the loss, whose state must not advance on a failed stage's stand-ins.
         step.raise_errors(self.groups)
 
@@ -97,12 +104,14 @@ class _Run:
         step.raise_errors(self.groups)
 
         if self.training:
-            generators = Generators()
+            generators = random_state()
             for tape in self.tapes.values():
                 tape.rewind_tape()
             self._pass(replaying=True)
             generators.restore()
-            step.raise_errors(self.groups)
+            # A stage that fails makes the later ones differ. Its own error says more.
+            if mismatch := self._raise_errors(except_for=lambda e: isinstance(e, ReplayError)):
+                raise mismatch
         return [logged(step) for _ in range(self.microbatches * self.groups.is_last_stage())]
 
     def schedule(self, **changes: Any) -> Any:
@@ -130,18 +139,24 @@ class _Run:
         if not refused:
             taped = list(map(self._taped, given)) if isinstance(given, list) else self._taped(given)
             self.keywords["data_iterator"] = taped
+        # If the data ended on every rank at once, the epoch is over, as without mpcl.
+        is_over = not refused and all(tape.ended for tape in self.tapes.values())
+        if self._raise_errors(except_for=lambda _: is_over):
+            raise StopIteration("the data iterator has ended on every rank")
+
+    def _raise_errors(self, except_for: Callable[[Exception], bool]) -> Exception | None:
+        """Raise any rank's error on all. If `except_for` holds on every rank, return it instead."""
         try:
             self.step.raise_errors(self.groups)
+        except RankTimeoutError:
+            raise
         except Exception as error:
-            # If the data ended on every rank at once, the epoch is over, as without mpcl.
-            is_over = not refused and all(tape.ended for tape in self.tapes.values())
-            is_over = is_over and not isinstance(error, TimeoutError)
-            axes = [resolve(group, self.step.timeout) for group in self.groups]
-            try:
-                raise_together(None if is_over else error, axes, _CALLER)
-            except Exception:
-                raise error from error.__cause__
-            raise StopIteration("the data iterator has ended on every rank") from None
+            found = error
+        else:
+            return None
+        axes = [resolve(group, self.step.timeout) for group in self.groups]
+        raise_together(None if except_for(found) else found, axes, _CALLER)
+        return found
 
     def _taped(self, source: Any) -> Any:
         if not hasattr(source, "__next__"):
@@ -179,8 +194,7 @@ class _Run:
         with self.step.recording_errors():
             output = output if to_arguments is None else to_arguments(output)
         if replaying:
-            with self._model_precision():
-                value = self.step.surrogate(self.replayed, output, self.factor)
+            value = self.step.surrogate(self.replayed, output, self.factor)
             self.replayed += 1
             if self.step.error is not None:
                 value = value + chunk.zero()
@@ -200,13 +214,6 @@ class _Run:
         total = sum(handshake(peers, _CALLER, figures=figures)["tokens"]) * self.groups.cp.size()
         rounded_reciprocal = float(1.0 / torch.tensor(int(total), device="cpu"))  # as Megatron's
         return 1 / (rounded_reciprocal * peers.size * self.groups.cp.size())
-
-    def _model_precision(self) -> Any:
-        """Tells the replay check that float32 outputs were computed in half precision."""
-        config, kind = self.config, torch.device(torch.cuda.current_device()).type
-        dtype = config.autocast_dtype if config.enable_autocast else config.params_dtype
-        dtype = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else dtype
-        return torch.autocast(kind, dtype) if dtype.itemsize == 2 else ExitStack()
 
     def _blank_message(self) -> Tensor:
         config, given, device = self.config, self.keywords, torch.cuda.current_device()

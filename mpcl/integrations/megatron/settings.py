@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from megatron.core.package_info import MAJOR, MINOR
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
@@ -35,6 +36,17 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
             "under calculate_per_token_loss only the schedule can normalise the gradients. "
             "Set config.finalize_model_grads_func=finalize_model_grads."
         )
+
+
+def compute_dtypes(config: Any) -> set[torch.dtype]:
+    """What the model computes in, though `Float16Module` returns float32."""
+    used = (
+        (config.params_dtype, True),
+        (config.autocast_dtype, config.enable_autocast),
+        (torch.bfloat16, config.bf16),
+        (torch.float16, config.fp16),
+    )
+    return {dtype for dtype, is_used in used if is_used}
 
 
 def swaps_messages(config: Any) -> bool:

@@ -10,9 +10,9 @@ import torch
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
-from mpcl.cache import TwoPassStep
+from mpcl.cache import RandomState, TwoPassStep
 from mpcl.integrations.megatron.patch import patched
-from mpcl.integrations.megatron.tape import Generators
+from mpcl.integrations.megatron.tape import random_state
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Chunk:
 
     def __init__(self, model: nn.Module, step: TwoPassStep, sent: Callable[[], Tensor]) -> None:
         self.model, self._step, self._sent = model, step, sent
-        self._generators: deque[Generators] = deque()
+        self._generators: deque[RandomState] = deque()
         self._received: Sequence[Tensor | None] = ()
 
     @contextmanager
@@ -46,7 +46,7 @@ class Chunk:
         if replaying:
             self._generators.popleft().restore()
         else:
-            self._generators.append(Generators())
+            self._generators.append(random_state())
         with self._step.recording_errors():
             try:
                 output, to_arguments = forward_step()

@@ -15,25 +15,11 @@ from mpcl.cache import RandomState, TwoPassStep
 from mpcl.errors import ReplayError
 
 
-class Generators:
+def random_state() -> RandomState:
     """Torch's generators and Megatron's tensor-parallel ones, as they are now."""
-
-    def __init__(self) -> None:
-        self._torch = RandomState()
-        # Asking for the tracker would create one, of a kind that the user may not want.
-        self._tracker = megatron_random._CUDA_RNG_STATE_TRACKER
-        self._states = {} if self._tracker is None else dict(self._tracker.get_states())
-        # A tracker replaces a tensor, but advances a graph-safe generator in place.
-        self._in_place = [
-            (x, x.get_state()) for x in self._states.values() if isinstance(x, torch.Generator)
-        ]
-
-    def restore(self) -> None:
-        self._torch.restore()
-        for generator, state in self._in_place:
-            generator.set_state(state)
-        if self._states:
-            self._tracker.set_states(dict(self._states))  # it keeps the dict that it is given
+    # Asking for the tracker would create one, of a kind that the user may not want.
+    tracker = megatron_random._CUDA_RNG_STATE_TRACKER
+    return RandomState(trackers=[tracker] if tracker and tracker.get_states() else [])
 
 
 class Tape:
@@ -45,7 +31,7 @@ class Tape:
 
     def __init__(self, source: Iterator[Any], step: TwoPassStep, keeps: bool) -> None:
         self._source, self._step, self._keeps = source, step, keeps
-        self._recorded: deque[tuple[Any, Generators]] = deque()
+        self._recorded: deque[tuple[Any, RandomState]] = deque()
         self._replaying, self._given = False, 0
         self._batch: Any = None
         self.ended = False
@@ -63,7 +49,7 @@ class Tape:
         self._given += 1
         if self._keeps:
             # The source may have drawn random numbers, and may reuse its tensors.
-            self._recorded.append((_copy(self._batch), Generators()))
+            self._recorded.append((_copy(self._batch), random_state()))
         return _copy(self._batch)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,0 +1,89 @@
+"""NeMo 2.7's loss reductions, and the callback that makes the whole batch their negatives."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpcl.cache import LossLike, ReplayTolerance
+from mpcl.extras import MissingExtraError
+from mpcl.integrations.megatron import global_batch_schedule
+from mpcl.integrations.nemo.losses import loss_and_figures
+from mpcl.losses import clip, siglip
+from mpcl.losses.base import Loss
+
+try:
+    from lightning.pytorch import Callback
+    from nemo.lightning.megatron_parallel import MegatronLossReduction
+except ModuleNotFoundError as error:
+    raise MissingExtraError(
+        f"this part of mpcl needs NeMo, and {error.name!r} is not installed. "
+        "Run: pip install 'nemo_toolkit[core]==2.7.3'",
+        name=error.name,
+    ) from error
+
+
+class _Reduction(MegatronLossReduction):
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(self, batch: Any, forward_out: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        value, figures = loss_and_figures(self.loss, forward_out)
+        return value, _as_nemos(figures)
+
+    def reduce(self, losses_reduced_per_micro_batch: Sequence[Mapping[str, Tensor]]) -> Tensor:
+        if not losses_reduced_per_micro_batch:
+            return torch.zeros((), device=torch.cuda.current_device())
+        return torch.cat([figures["avg"] for figures in losses_reduced_per_micro_batch]).mean()
+
+
+class ClipMegatronLoss(_Reduction):
+    """CLIP on `(image_features, text_features, logit_scale)`, over the data-parallel group.
+
+    NeMo's three options are accepted, and change nothing.
+    """
+
+    def __init__(
+        self, local_loss: bool = False, gather_with_grad: bool = True, cache_labels: bool = False
+    ) -> None:
+        super().__init__(clip.ClipLoss())
+        self.local_loss, self.gather_with_grad = local_loss, gather_with_grad
+        self.cache_labels = cache_labels
+
+
+class SigLipMegatronLoss(_Reduction):
+    """SigLIP on `(image_features, text_features, logit_scale, logit_bias)`, likewise."""
+
+    def __init__(self, *, bidir: bool = True) -> None:
+        super().__init__(siglip.SigLipLoss(exchange="bidir" if bidir else "ring"))
+
+
+class GlobalBatchCallback(Callback):
+    """Runs each step through `global_batch_schedule(loss)`.
+
+    The model's last stage returns the loss's arguments. `loss` takes the place of the model's
+    loss reduction, whose `reduce` still gets one `{"avg": the loss}` for each microbatch.
+    """
+
+    def __init__(self, loss: LossLike, *, replay_tolerance: ReplayTolerance = "auto") -> None:
+        global_batch_schedule(loss, replay_tolerance=replay_tolerance)  # refuses bad arguments now
+        self.loss, self.replay_tolerance = loss, replay_tolerance
+
+    # Not on_megatron_step_start: NeMo's data sampler answers that later, with a copy of the step.
+    def on_megatron_microbatches_start(self, step: Any) -> None:
+        if not getattr(getattr(step.pl_module, "_trainer", None), "predicting", False):
+            step.forward_backward_func = self._forward_backward
+
+    def _forward_backward(self, *, forward_step_func: Any, **keywords: Any) -> list[Any]:
+        def forward_step(*arguments: Any) -> tuple[Any, Any]:
+            output, _ = forward_step_func(*arguments)
+            return output, lambda output: output
+
+        schedule = global_batch_schedule(self.loss, replay_tolerance=self.replay_tolerance)
+        return [_as_nemos(x) for x in schedule(forward_step_func=forward_step, **keywords)]
+
+
+def _as_nemos(figures: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {"avg" if name == "loss" else name: figure for name, figure in figures.items()}

@@ -1,0 +1,75 @@
+"""NeMo 2.0's losses. They return the global loss and the true gradient.
+
+Options that only choose how NeMo computes or caches are accepted, and change nothing.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpcl.comm import GroupLike, engine_group
+from mpcl.integrations.megatron.groups import data_parallel_group
+from mpcl.integrations.megatron.one_pass import one_microbatch
+from mpcl.losses import clip, siglip
+from mpcl.losses.base import Loss
+
+
+class ClipLoss(nn.Module):
+    """Takes `(image_features, text_features, logit_scale)`, over Megatron's data-parallel group."""
+
+    def __init__(
+        self, local_loss: bool = False, gather_with_grad: bool = False, cache_labels: bool = False
+    ) -> None:
+        super().__init__()
+        self.loss = clip.ClipLoss()
+        self.local_loss, self.gather_with_grad = local_loss, gather_with_grad
+        self.cache_labels = cache_labels
+
+    def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        return loss_and_figures(self.loss, output_tensor)
+
+
+class SigLipLoss(nn.Module):
+    """Takes `(image_features, text_features, logit_scale, logit_bias)`.
+
+    With `world_size=1` and no `group` it does not communicate.
+    """
+
+    def __init__(
+        self,
+        cache_labels: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        group: GroupLike = None,
+        bidir: bool = True,
+    ) -> None:
+        super().__init__()
+        self.loss = siglip.SigLipLoss(
+            group="local" if group is None and world_size == 1 else group,
+            exchange="bidir" if bidir else "ring",
+        )
+        self.cache_labels, self.rank, self.world_size = cache_labels, rank, world_size
+        self.group, self.bidir = group, bidir
+
+    def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        with engine_group(data_parallel_group(None, None)):
+            size = self.loss.peers().size
+        if self.group is None and size != self.world_size:
+            raise ValueError(
+                f"world_size is {self.world_size}, but the data-parallel group has {size} ranks. "
+                "Pass the ranks that share a batch as group=."
+            )
+        value, figures = loss_and_figures(self.loss, output_tensor)
+        return value, {"loss": figures["loss"][0]}
+
+
+def loss_and_figures(loss: Loss, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    """NeMo's two-item form of a loss_func. A dict by name may stand for the tuple."""
+    if not isinstance(output, Mapping):
+        images, texts, *scalars = output
+        # Under autocast one tower may end in float32 and the other in half precision.
+        dtype = torch.promote_types(images.dtype, texts.dtype)
+        output = images.to(dtype), texts.to(dtype), *(0.0 if x is None else x for x in scalars)
+    return one_microbatch(loss, output, counts_tokens=False)

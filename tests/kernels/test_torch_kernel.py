@@ -1,0 +1,78 @@
+"""The torch back end on each route, in one tile and in many, with and without its shortcuts."""
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from mpcl.kernels import ROUTES, Block, Owners, choose_route, forced_route, matmul, torch_kernel
+from tests.harness.batches import make_batch
+from tests.harness.compare import relative_error
+from tests.kernels.contract import CPU, Contract, batch_of, pairs
+
+
+@pytest.mark.parametrize("route", ROUTES)
+class TestEachRoute(Contract):
+    @pytest.fixture(autouse=True)
+    def take(self, route):
+        with forced_route(route):
+            assert choose_route(CPU, torch.bfloat16).name == route
+            yield
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 2**30])
+class TestSmallTilesWithShortcuts(Contract):
+    @pytest.fixture(autouse=True)
+    def shrink(self, monkeypatch, kept_bytes):
+        monkeypatch.setattr(torch_kernel, "_CPU_TILE_SIDE", 28)
+        monkeypatch.setattr(torch_kernel, "_SMALLEST_SHORTCUT", 0)
+        monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
+
+
+def test_a_bfloat16_slab_would_fail_the_common_component_test(monkeypatch):
+    monkeypatch.setattr(matmul, "_as_float16", lambda x: (x.bfloat16(), torch.ones(())))
+    batch = batch_of("RetrievalLoss", *pairs(256, 64, common=0.9), 100.0)
+    with forced_route("half"):
+        found = Contract().run(batch, torch.bfloat16)["queries"]
+    assert relative_error(found, batch.dense(torch.bfloat16)[1]["queries"]) > 3e-3
+
+
+@pytest.mark.parametrize(
+    ("vendor", "device", "dtype", "route"),
+    [
+        ("AuthenticAMD", "cpu", torch.float32, "onednn"),
+        ("AuthenticAMD", "cpu", torch.bfloat16, "onednn"),
+        ("AuthenticAMD", "cpu", torch.float64, "mm"),
+        ("GenuineIntel", "cpu", torch.float32, "mm"),
+        ("AuthenticAMD", "cuda", torch.float32, "mm"),
+        ("AuthenticAMD", "cuda", torch.bfloat16, "half"),
+    ],
+)
+def test_the_route_follows_a_fixed_rule(monkeypatch, vendor, device, dtype, route):
+    monkeypatch.setattr(matmul, "processor", lambda: f"vendor_id\t: {vendor}")
+    assert choose_route(torch.device(device), dtype).name == route
+
+
+def test_a_torch_without_the_private_operator_falls_back(monkeypatch):
+    monkeypatch.setattr(matmul, "_linear", lambda *_: torch.ops.mkldnn.no_such_operator)
+    monkeypatch.setattr(matmul, "_onednn_works", matmul._onednn_works.__wrapped__)
+    with forced_route("onednn"):
+        assert choose_route(CPU, torch.float32).name == "mm"
+
+
+@pytest.mark.parametrize(("kept_bytes", "products"), [(4 * 40 * 40, 1), (4 * 40 * 40 - 1, 2)])
+def test_tiles_that_fit_the_budget_are_not_computed_again(monkeypatch, kept_bytes, products):
+    monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
+    batch = make_batch("ClipLoss", [40], width=8)
+    with forced_route("mm"), FlopCounterMode(display=False) as counter:
+        batch.call(batch.local(0, torch.float32))
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == products * 2 * 40 * 40 * 8
+
+
+@pytest.mark.parametrize("m", [0, 1, 5, 16, 17, 100])
+@pytest.mark.parametrize("n", [0, 1, 5, 16, 17, 100])
+def test_tiles_cover_a_block_once_within_their_area(m, n):
+    block = Block(torch.empty(m, 1), torch.empty(n, 1), torch.ones(()), Owners(0, torch.empty(0)))
+    visits = torch.zeros(m, n)
+    for rows, columns in block.tiles(16):
+        assert 0 < visits[rows, columns].add_(1).numel() <= 16 * 16
+    assert (visits == 1).all()

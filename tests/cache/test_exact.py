@@ -145,6 +145,19 @@ def test_control_without_the_random_state_the_gradient_is_wrong(monkeypatch):
     assert relative_error(model.linear.weight.grad, expected.linear.weight.grad) > 0.1
 
 
+def test_a_devices_generator_is_saved_too(monkeypatch):
+    # Without a GPU, only the calls can be checked.
+    device, states = torch.device("cuda", 1), {}
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: states[device])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda x, device: states.update({device: x}))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    states[device] = "before"
+    saved = RandomState([device, torch.device("cpu")])
+    states[device] = "after"
+    saved.restore()
+    assert states == {device: "before"}
+
+
 def test_buffers_advance_once_per_chunk_and_are_replayed():
     def forward(self, x):
         return self.norm(self.linear(x)), x, 2.0

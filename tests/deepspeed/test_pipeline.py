@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from deepspeed.pipe import TiedLayerSpec
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
 import mpcl
@@ -148,6 +149,36 @@ def test_a_float_mask_without_a_gradient_travels_and_buffers_advance_once():
         assert rank == 1 or model[2].norm.num_batches_tracked == 3
 
     run_ranks(2, work)
+
+
+def test_activations_partitioned_over_tensor_parallel_ranks():
+    class Packed(Block):
+        """DeepSpeed partitions one floating-point tensor."""
+
+        def forward(self, inputs):
+            *towers, rows = inputs
+            a, b, rows = super().forward((*(towers[0] if self.index == 3 else towers), rows))
+            return (torch.stack([a, b]), rows) if self.index == 2 else (a, b, rows)
+
+    def work(rank):
+        model = layers()
+        model[2:4] = Packed(2), Packed(3)
+        for index in (2, 3):
+            model[index].load_state_dict(layers()[index].state_dict())
+        topology = PipeModelDataParallelTopology(num_pp=2, num_mp=2, num_dp=1)
+        module = {"num_stages": None, "topology": topology}
+        engine, loss = pipeline(2, layers=model, module=module, gradient_clipping=0.5)
+        assert engine.is_pipe_partitioned
+        batch = Batch([[2, 2, 2]], dtype=torch.float32)
+        for culprit, call in ((0, 0), (0, 4), (1, 0), (1, 4)):
+            fault = failing(engine.module.forward_funcs[0], call, engine.stage_id == culprit)
+            with fault, pytest.raises(OSError, match="planted"):
+                loss.train_batch(engine, pairs(engine, batch))
+        batch = Batch([[2, 2, 2]], dtype=torch.float32)
+        torch.manual_seed(engine.stage_id)
+        check_step(engine, batch, partial(loss.train_batch, engine, pairs(engine, batch)), clip=0.5)
+
+    run_ranks(4, work, timeout=60)
 
 
 @pytest.mark.parametrize(("stages", "ranks", "zero"), [(2, 4, 1), (3, 3, 0)])

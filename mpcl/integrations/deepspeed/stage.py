@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from deepspeed import PipelineEngine, checkpointing
 from deepspeed.runtime.pipe import schedule
+from deepspeed.runtime.utils import PartitionedTensor
 from torch import Tensor
 
 from mpcl.cache import Buffers, RandomState, TwoPassStep
@@ -157,7 +158,13 @@ class Stage:
         return tuple(zeros) if self._sends_tuple else zeros[0]
 
     def _send_gradients(self, run: Instruction, buffer_id: int) -> None:
-        inputs = self._engine.pipe_buffers["inputs"][buffer_id]
+        engine, buffers = self._engine, self._engine.pipe_buffers["inputs"]
+        inputs = buffers[buffer_id]
+        if engine.is_pipe_partitioned and isinstance(inputs, tuple) and not inputs[0].requires_grad:
+            # A forward that was skipped has not put the header and this rank's part together.
+            group = engine.grid.get_slice_parallel_group()
+            shape = PartitionedTensor.from_meta(*inputs[:2], group).full_size()
+            inputs = buffers[buffer_id] = (inputs[1].new_zeros(shape), *inputs[2:])
         for x in inputs if isinstance(inputs, tuple) else (inputs,):
             if x.is_floating_point() and x.grad is None:
                 x.grad = torch.zeros_like(x)

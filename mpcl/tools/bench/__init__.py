@@ -22,7 +22,7 @@ from mpcl.comm import Peers, resolve
 from mpcl.kernels import ROUTES, choose_kernel, choose_route, forced_route, processor
 from mpcl.tools.bench import report
 from mpcl.tools.bench.cases import CASES
-from mpcl.tools.bench.contenders import FAMILIES, contenders
+from mpcl.tools.bench.contenders import FAMILIES, line_up
 from mpcl.tools.bench.contest import Contest, Setting
 
 
@@ -126,7 +126,7 @@ def _contests(
     for loss in options.losses:
         chosen = [
             contender
-            for contender in contenders(CASES[loss], peers, device)
+            for contender in line_up(CASES[loss], peers, device)
             if not options.only or {contender.name, contender.family} & set(options.only)
         ]
         default_rows = -(-CASES[loss].default_rows // peers.size) * peers.size

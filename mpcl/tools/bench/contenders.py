@@ -34,7 +34,7 @@ class Contender(NamedTuple):
         return self.name.split()[0]
 
 
-def contenders(case: Case, peers: Peers, device: torch.device) -> Iterator[Contender]:
+def line_up(case: Case, peers: Peers, device: torch.device) -> Iterator[Contender]:
     """mpcl comes first."""
     if peers.size > 1 and case.family != "swav":
         for exchange in EXCHANGES[1:]:

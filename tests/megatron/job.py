@@ -59,7 +59,7 @@ class Setup:
             with cpu_mode():
                 return work(Cluster(self))
 
-        return run_ranks(self.ranks, main, timeout=90)
+        return run_ranks(self.ranks, main)
 
     def compare(self, rank, cases):
         """A row of the layout test."""

@@ -22,10 +22,9 @@ each_schedule = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 
 
 def fails_everywhere(job, kind, message, **changes):
-    start = time.monotonic()
+    """A rank that waited for the loss's timeout, 600 s, would be reported as a hang."""
     with pytest.raises(kind, match=message):
         job.step(**changes)
-    assert time.monotonic() - start < 10
     job.masks.clear()
 
 

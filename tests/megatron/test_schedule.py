@@ -1,5 +1,6 @@
 """What `global_batch_schedule` promises beyond the layout test."""
 
+import gc
 from dataclasses import dataclass
 
 import pytest
@@ -70,6 +71,26 @@ def test_generators_and_buffers_advance_as_in_one_pass():
         assert norm.num_batches_tracked == 4
 
     Setup(pp=2).run(work)
+
+
+@pytest.mark.parametrize("virtual", [None, 2])
+def test_a_step_leaves_no_tensor_for_the_garbage_collector(virtual):
+    """Megatron-LM can turn the collector off."""
+
+    def count_tensors():
+        return sum(type(x) is torch.Tensor for x in gc.get_objects())
+
+    def work(cluster):
+        job, counts = Job(cluster, CLIP), []
+        gc.freeze()
+        gc.disable()
+        for _ in range(3):
+            job.step()
+            job.masks.clear()
+            counts.append(count_tensors())
+        assert counts[1] == counts[2]
+
+    Setup(pp=2, virtual=virtual, ddp={"overlap_grad_reduce": True}).run(work)
 
 
 def test_middle_stages_need_no_iterator():
@@ -168,7 +189,7 @@ def test_non_loss_data_is_collected_as_without_mpcl():
 def test_half_precision_under_megatrons_optimizer_and_loss_scaler(dtype):
     def work(cluster):
         job = Job(cluster, SIGLIP)
-        job.forward_backward()
+        job.forward_backward(force_all_reduce=True)  # every rank then has the whole gradient
         scale = job.optimizer.get_loss_scale()
         (expected,) = job.one_process(1, gradients=True)
         names = list(job.parameters)
@@ -190,4 +211,5 @@ def test_half_precision_under_megatrons_optimizer_and_loss_scaler(dtype):
             assert job.optimizer.get_loss_scale() == scale / 2
 
     scaler = {"initial_loss_scale": 1024.0, "hysteresis": 1}
-    Setup(pp=2, dp=2, dtype=dtype, optimizer=scaler).run(work)
+    sharded = {"use_distributed_optimizer": dtype == torch.bfloat16}
+    Setup(pp=2, dp=2, dtype=dtype, ddp=sharded, optimizer=scaler | sharded).run(work)

@@ -34,13 +34,12 @@ class Module(lightning.LightningModule):
     def data_step(self, dataloader_iter):
         return next(dataloader_iter)
 
-    def training_step(self, batch, batch_idx=None):
-        output = self(batch)
+    def forward(self, batch):
+        output = self.module(batch)
         return self.to_arguments(output, batch) if self.is_last else output
 
-    def forward(self, batch):
-        """NeMo calls this on every stage but the last."""
-        return self.module(batch)
+    def training_step(self, batch, batch_idx=None):
+        return self(batch)
 
     @property
     def training_loss_reduction(self):

@@ -11,16 +11,16 @@ from megatron.core.utils import get_model_config
 from torch import Tensor
 
 from mpcl.cache import Buffers, LossLike, ReplayTolerance, TwoPassStep
+from mpcl.cache.step import CALLER
 from mpcl.comm import handshake, raise_together, resolve
 from mpcl.errors import RankTimeoutError, ReplayError
 from mpcl.integrations.megatron import settings
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.patch import patched
-from mpcl.integrations.megatron.stage import Chunk
+from mpcl.integrations.megatron.stage import Chunk, blank_message
 from mpcl.integrations.megatron.tape import Tape, random_state
 
 Results = list[dict[str, Tensor]]
-_CALLER = "global_batch_schedule"
 
 
 def global_batch_schedule(
@@ -77,7 +77,8 @@ class _Run:
             replay_tolerance=replay_tolerance,
             model_dtypes=settings.compute_dtypes(self.config),
         )
-        self.chunks = {id(m): Chunk(m, self.step, self._blank_message) for m in self.models}
+        sent = functools.partial(blank_message, self.config, self.groups, keywords)
+        self.chunks = {id(model): Chunk(model, self.step, sent) for model in self.models}
         self.microbatches = keywords["num_microbatches"]
         self.tapes: dict[int, Tape] = {}
         self.weighs_by_tokens = training and settings.weighs_by_tokens(self.config)
@@ -136,9 +137,8 @@ class _Run:
 
     def _start_together(self) -> None:
         refused, given = self.step.error is not None, self.keywords["data_iterator"]
-        if not refused:
-            taped = list(map(self._taped, given)) if isinstance(given, list) else self._taped(given)
-            self.keywords["data_iterator"] = taped
+        taped = list(map(self._taped, given)) if isinstance(given, list) else self._taped(given)
+        self.keywords["data_iterator"] = taped
         # If the data ended on every rank at once, the epoch is over, as without mpcl.
         is_over = not refused and all(tape.ended for tape in self.tapes.values())
         if self._raise_errors(except_for=lambda _: is_over):
@@ -155,11 +155,11 @@ class _Run:
         else:
             return None
         axes = [resolve(group, self.step.timeout) for group in self.groups]
-        raise_together(None if except_for(found) else found, axes, _CALLER)
+        raise_together(None if except_for(found) else found, axes, CALLER)
         return found
 
     def _taped(self, source: Any) -> Any:
-        if not hasattr(source, "__next__"):
+        if self.step.error is not None or not hasattr(source, "__next__"):
             return source
         if id(source) not in self.tapes:
             self.tapes[id(source)] = Tape(source, self.step, keeps=self.training)
@@ -207,24 +207,8 @@ class _Run:
         """Undoes Megatron's division by microbatches or tokens, and leaves a mean over dp × cp."""
         if not self.config.calculate_per_token_loss:
             return self.microbatches
-        peers, figures = (
-            resolve(self.groups.dp, self.step.timeout),
-            {"tokens": self.tokens * self.microbatches},
-        )
-        total = sum(handshake(peers, _CALLER, figures=figures)["tokens"]) * self.groups.cp.size()
+        peers, own = resolve(self.groups.dp, self.step.timeout), self.tokens * self.microbatches
+        counts = handshake(peers, CALLER, figures={"tokens": own})["tokens"]
+        total = sum(counts) * self.groups.cp.size()
         rounded_reciprocal = float(1.0 / torch.tensor(int(total), device="cpu"))  # as Megatron's
         return 1 / (rounded_reciprocal * peers.size * self.groups.cp.size())
-
-    def _blank_message(self) -> Tensor:
-        config, given, device = self.config, self.keywords, torch.cuda.current_device()
-        if self.groups.pp.size() == 1:
-            return torch.zeros((), device=device)
-        shards = self.groups.cp.size() * (self.groups.tp.size() if config.sequence_parallel else 1)
-        length = given.get("decoder_seq_length") or given["seq_length"] or shards
-        width = config.hidden_size
-        if getattr(config, "enable_mhc_connections", False):
-            width *= config.mhc_num_residual_streams
-        shape = (length // shards, given["micro_batch_size"] or 1, width)
-        if adjust := given.get("adjust_tensor_shapes_fn"):
-            _, (shape, *_) = adjust([shape], [shape])
-        return torch.zeros(shape, dtype=config.pipeline_dtype, device=device)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
 from mpcl.cache import RandomState, TwoPassStep
+from mpcl.integrations.megatron.groups import Groups
 from mpcl.integrations.megatron.patch import patched
 from mpcl.integrations.megatron.tape import random_state
 
@@ -40,6 +41,7 @@ class Chunk:
 
         with patched(self.model, "set_input_tensor", watch):
             yield
+        self._received = ()
 
     def forward(self, forward_step: Callable[[], Any], replaying: bool) -> tuple[Any, Any]:
         """The output and the function that maps it to the loss's arguments, or stand-ins."""
@@ -62,3 +64,19 @@ class Chunk:
         """A zero with a gradient for all that waits for one: the previous stage, and DDP."""
         waiting = [x for x in (*self._received, *self.model.parameters()) if x is not None]
         return sum((x.flatten()[:0].sum() for x in waiting), torch.zeros(())).to(self._sent())
+
+
+def blank_message(config: Any, groups: Groups, keywords: Mapping[str, Any]) -> Tensor:
+    """Zeros of the shape that the schedule, given these keywords, receives between stages."""
+    device = torch.cuda.current_device()
+    if groups.pp.size() == 1:
+        return torch.zeros((), device=device)
+    shards = groups.cp.size() * (groups.tp.size() if config.sequence_parallel else 1)
+    length = keywords.get("decoder_seq_length") or keywords["seq_length"] or shards
+    width = config.hidden_size
+    if getattr(config, "enable_mhc_connections", False):
+        width *= config.mhc_num_residual_streams
+    shape = (length // shards, keywords["micro_batch_size"] or 1, width)
+    if adjust := keywords.get("adjust_tensor_shapes_fn"):
+        _, (shape, *_) = adjust([shape], [shape])
+    return torch.zeros(shape, dtype=config.pipeline_dtype, device=device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, all_max, all_sum
-from mpcl.kernels import ExpSums, Slopes, compute_dtype
+from mpcl.kernels import ExpSums, Slopes, compute_dtype, row_dots
 from mpcl.losses.base import refuse
 from mpcl.losses.call import Call, Solution
 from mpcl.losses.inputs import Inputs, describe
@@ -94,12 +94,11 @@ class ClipLoss(PairedLoss):
         inputs.terms["label_smoothing"] = self.label_smoothing
 
     def _solve(self, call: Call) -> Solution:
-        images, total, smoothing = (
-            call["image_features"],
-            call.total("text_features"),
-            self.label_smoothing,
+        images, total = call["image_features"], call.total("text_features")
+        smoothing, origin = self.label_smoothing, self._origin(call)
+        blocks = PairBlocks(
+            call, self, self.options.stats or smoothing > 0, origin.expand(len(images))
         )
-        blocks = PairBlocks(call, self, tally_kept=self.options.stats or smoothing > 0)
         buffers = self._gradient_buffers(call)
         kernel = self._kernel_type(call.inputs)(images, len(images) * total if buffers else 0)
 
@@ -123,16 +122,16 @@ class ClipLoss(PairedLoss):
 
         own = blocks.span
         row_loss, row_own, row_slopes = self._direction(
-            total, positives[own], duplicates[own], row_sums, blocks.kept_logits
+            total, positives[own], duplicates[own], row_sums, blocks.kept_logits, origin
         )
         column_loss, column_own, column_slopes = self._direction(
-            total, positives, duplicates, ExpSums(peak, column_total), column_logits
+            total, positives, duplicates, ExpSums(peak, column_total), column_logits, origin
         )
         loss = row_loss + column_loss[own]
         positive_count = call.zero + max(total, 1)
         if self.duplicates == "positive":
             # Both directions have a target of 1 - smoothing on each duplicate.
-            gaps = blocks.duplicate_logits - blocks.duplicates * blocks.positives
+            gaps = blocks.duplicate_logits - blocks.duplicates * (blocks.positives - origin)
             loss -= 2 * (1 - smoothing) * gaps
             positive_count += duplicates.sum()
 
@@ -147,8 +146,28 @@ class ClipLoss(PairedLoss):
         solution.stats = blocks.stats() if self.options.stats else {}
         return solution
 
+    def _origin(self, call: Call) -> Tensor:
+        """What logits are measured from before they are summed, lest the sums cancel.
+
+        It is about each row's own logit. Smoothing also sums columns, so it takes one for all.
+        """
+        has_ids = call.get("image_ids") is not None or call.get("text_ids") is not None
+        if not (has_ids or self.label_smoothing):
+            return call.zero
+        dots = row_dots(call["image_features"], call["text_features"], call.zero.dtype)
+        own_logits = call["logit_scale"] * dots
+        if not self.label_smoothing:
+            return own_logits
+        return all_sum(call.peers, own_logits.sum() / max(call.total("text_features"), 1))
+
     def _direction(
-        self, total: int, positive: Tensor, duplicates: Tensor, rest: ExpSums, rest_logits: Tensor
+        self,
+        total: int,
+        positive: Tensor,
+        duplicates: Tensor,
+        rest: ExpSums,
+        rest_logits: Tensor,
+        origin: Tensor,
     ) -> tuple[Tensor, Tensor, Slopes]:
         """One softmax per pair: its loss, its own logit's gradient, and the other logits' slopes.
 
@@ -156,15 +175,15 @@ class ClipLoss(PairedLoss):
         its loss is c * (-log p) - Σ T ∘ (S - s), and its gradient is c * softmax(S) - T.
         """
         if self.duplicates == "positive":
-            extra, candidates = duplicates, total + 0 * duplicates
+            extra, candidates = duplicates, torch.full_like(duplicates, total)
         else:
-            extra, candidates = 0 * duplicates, total - duplicates
+            extra, candidates = torch.zeros_like(duplicates), total - duplicates
         count, softmax = 1 + extra, Softmax.of(positive, rest)
         loss, own_gradient = count * softmax.loss, extra - count * softmax.miss
         slopes = Slopes(rest.peak, softmax.slopes.log_weight + count.log())
         if self.label_smoothing:
             spread = self.label_smoothing * count / candidates
-            loss -= spread * (rest_logits - (candidates - 1) * positive)
+            loss -= spread * (rest_logits - (candidates - 1) * (positive - origin))
             own_gradient += self.label_smoothing - spread
             slopes = slopes._replace(offset=spread)
         return loss, own_gradient, slopes

@@ -44,6 +44,8 @@ class Inputs:
         self.given = given
         self.tensors: dict[str, Tensor] = {}
         self.differentiable: dict[str, Tensor] = {}
+        # Inputs in which any NaN or infinity reaches the value, and so needs no search.
+        self.spoil_the_value: set[str] = set()
         # For the handshake: equal as text, equal in value, row counts, and problems to rule out.
         self.terms: dict[str, object] = {}
         self.shared: dict[str, Tensor] = {}

@@ -36,7 +36,10 @@ class PairedLoss(PairwiseLoss):
 class PairBlocks:
     """This rank's images against every rank's texts, block by block."""
 
-    def __init__(self, call: Call, loss: PairedLoss, tally_kept: bool = False) -> None:
+    def __init__(
+        self, call: Call, loss: PairedLoss, tally_kept: bool = False, origin: Tensor | None = None
+    ) -> None:
+        """The first pass's sums of logits are measured from `origin`, one number per row."""
         self._call, self._ignores = call, loss.duplicates == "ignore"
         self._ids = [name for name in ("image_ids", "text_ids") if call.get(name) is not None]
         block = {
@@ -53,6 +56,7 @@ class PairBlocks:
             matches=self.duplicates,
             match_logits=None if self._ignores else self.duplicate_logits,
             kept_logits=self.kept_logits if tally_kept else None,
+            origin=origin,
         )
 
     def visits(
@@ -68,14 +72,15 @@ class PairBlocks:
             yield self._block(visit), columns, sinks
 
     def stats(self) -> dict[str, tuple[Tensor, Tensor | float]]:
-        rows, duplicates = len(self.positives), self.duplicates.sum()
-        duplicate_logits = self.duplicate_logits.sum()
-        positives = self.positives.sum() + duplicate_logits
-        negatives = rows * (self._call.total("text_features") - 1) - duplicates
+        origin = 0 if self.tally.origin is None else self.tally.origin
+        further = self.duplicates * (not self._ignores)
+        negatives = self._call.total("text_features") - 1 - self.duplicates
+        positive_logits = self.positives + self.duplicate_logits + further * origin
+        negative_logits = self.kept_logits - self.duplicate_logits + negatives * origin
         return logit_stats(
-            (positives, rows if self._ignores else rows + duplicates),
-            (self.kept_logits.sum() - duplicate_logits, negatives),
-            rows,
+            (positive_logits.sum(), (1 + further).sum()),
+            (negative_logits.sum(), negatives.sum()),
+            len(self.positives),
         )
 
     def _block(self, visit: Visit) -> Block:

@@ -39,17 +39,23 @@ class PairwiseLoss(GlobalLoss):
 
 
 def solution_of(
-    call: Call, total: Tensor, buffers: dict[str, Tensor], count: Tensor | int
+    call: Call,
+    total: Tensor,
+    buffers: dict[str, Tensor],
+    count: Tensor | int,
+    scale_needs_both: bool = False,
 ) -> Solution:
     """The mean over `count` terms of a loss whose sum on this rank is `total`.
 
     The buffers hold G @ B and G.T @ A, not yet scaled. The scale's gradient Σ G ∘ (A @ B.T) is
-    then ⟨A, G @ B⟩, or as well ⟨B, G.T @ A⟩, and needs no pass of its own.
+    then ⟨A, G @ B⟩, or as well ⟨B, G.T @ A⟩, and needs no pass of its own. Where a side also meets
+    itself, it is half the sum of the two.
     """
     solution = Solution(total / count, buffers, call["logit_scale"] / count)
     if call.learns("logit_scale"):
-        both = sum(row_dots(call[name], x, x.dtype).sum() for name, x in buffers.items())
-        solution.scalar_gradients["logit_scale"] = call.zero + both / len(buffers) / count
+        sides = list(buffers.items())[: 1 + scale_needs_both]
+        inner = sum((row_dots(call[name], x, x.dtype).sum() for name, x in sides), call.zero)
+        solution.scalar_gradients["logit_scale"] = inner / (len(sides) * count)
     return solution
 
 

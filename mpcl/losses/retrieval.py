@@ -168,7 +168,7 @@ class RetrievalLoss(PairwiseLoss):
             owned = own_gradient if of_passages else None
             kernel.softmax_gradients(block, softmax.slopes, None, owned, 0.0, sinks)
 
-        solution = solution_of(call, loss, buffers, max(call.total("queries"), 1))
+        solution = solution_of(call, loss, buffers, max(call.total("queries"), 1), self.all_pairs)
         if self.options.stats:
             solution.stats = logit_stats(
                 (logits[runs.first].sum(), len(queries)),

@@ -34,16 +34,17 @@ def sinkhorn(
     peaks = torch.cat([_column_peaks(scores) for scores in heads], dim=2)
     peaks = all_max(peers, peaks) if iterations else peaks.zero_()
     plans = [
-        _Plan(scores, peak, epsilon)
+        _Plan(scores, peak, epsilon, folds=iterations > _ITERATIONS_PER_FOLD)
         for scores, peak in zip(heads, peaks.split(widths, 2), strict=True)
     ]
     for iteration in range(iterations):
-        if iteration and iteration % _ITERATIONS_PER_FOLD == 0:
-            for plan in plans:
+        for plan in plans if iteration else ():
+            if iteration % _ITERATIONS_PER_FOLD == 0:
                 plan.fold()
+            plan.balance_rows()
         sums = all_sum(peers, torch.cat([plan.column_sums(present) for plan in plans], dim=2))
         for plan, column_sums in zip(plans, sums.split(widths, 2), strict=True):
-            plan.balance(column_sums)
+            plan.balance_columns(column_sums)
     return [plan.assignments() for plan in plans]
 
 
@@ -57,10 +58,10 @@ def _column_peaks(scores: Tensor) -> Tensor:
 class _Plan:
     """Q = u * E * v, with u [A, R, 1] and v [A, 1, K]. Every row of E has a largest entry of 1."""
 
-    def __init__(self, scores: Tensor, peaks: Tensor, epsilon: float) -> None:
+    def __init__(self, scores: Tensor, peaks: Tensor, epsilon: float, folds: bool) -> None:
         # Measured from its peak, every column has an entry of 1, so no column's sum underflows.
         self._exponents = scores.sub_(peaks).div_(epsilon)
-        self._matrix = torch.empty_like(scores)
+        self._matrix = torch.empty_like(scores) if folds else scores
         self._v = torch.ones_like(peaks)
         self._u = self._exponentiate().exp_()
 
@@ -68,22 +69,20 @@ class _Plan:
         u = self._u if present is None else torch.where(present[:, None], self._u, 0)
         return u.mT @ self._matrix
 
-    def balance(self, column_sums: Tensor) -> None:
-        """Give every prototype equal mass, then every row."""
+    def balance_columns(self, column_sums: Tensor) -> None:
+        """Give every prototype equal mass."""
         self._v = column_sums.amin(2, keepdim=True) / column_sums
-        self._balance_rows()
 
     def fold(self) -> None:
         self._exponents += self._v.log()
         self._v = torch.ones_like(self._v)
         self._exponentiate()
-        self._balance_rows()
 
     def assignments(self) -> Tensor:
-        scaled = self._matrix.mul_(self._v)
-        return scaled.div_(scaled.sum(2, keepdim=True))
+        self.balance_rows()
+        return self._matrix.mul_(self._v).mul_(self._u)
 
-    def _balance_rows(self) -> None:
+    def balance_rows(self) -> None:
         self._u = (self._v @ self._matrix.mT).mT.reciprocal()
 
     def _exponentiate(self) -> Tensor:

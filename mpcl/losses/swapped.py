@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpcl.kernels import row_dots
 from mpcl.losses.base import Arguments, GlobalLoss
 from mpcl.losses.call import Call, Solution
 from mpcl.losses.inputs import Inputs, describe
 from mpcl.losses.options import Options, positive, whole
 from mpcl.losses.sinkhorn import sinkhorn
+
+# Small enough that a chunk's passes run in a core's cache.
+_CPU_CHUNK_ELEMENTS = 2**17
 
 
 def per_head(name: str, value: Any) -> dict[str, Any]:
@@ -78,6 +80,7 @@ class SwappedPrediction(GlobalLoss):
                     f"for each of the {self.num_crops} crops, stacked crop by crop."
                 )
             inputs.differentiable[name], inputs.tensors[name] = scores, scores.detach()
+            inputs.spoil_the_value.add(name)
         inputs.settle_dtype(list(heads.values()))
         inputs.row_counts["rows"] = rows
         inputs.terms["the prototypes per head"] = [scores.shape[1] for scores in heads.values()]
@@ -133,24 +136,30 @@ class SwappedPrediction(GlobalLoss):
     def _cross_entropy(
         self, scores: Tensor, assignments: Tensor, gradient: Tensor | None
     ) -> Tensor:
-        """Σ -Q · logsoftmax(scores / τ), with one log-softmax per crop against its summed targets.
+        """Σ -Q · logsoftmax(scores / τ), with one softmax per crop against its summed targets.
 
         `gradient` [C, B, K] gets the derivative by scores / τ.
         """
-        every_target = -assignments.sum(0)
-        logits, log_softmax = torch.empty_like(every_target), torch.empty_like(every_target)
-        total = every_target.new_zeros(())
-        for crop in range(self.num_crops):
-            targets, minus_target = len(assignments), every_target
-            if crop in self.crops_for_assign:
-                own = assignments[self.crops_for_assign.index(crop)]
-                targets, minus_target = targets - 1, every_target + own
-            torch.div(scores[crop].to(logits.dtype), self.temperature, out=logits)
-            torch.log_softmax(logits, 1, out=log_softmax)
-            total += row_dots(minus_target, log_softmax, total.dtype).sum()
-            if gradient is not None:
-                torch.add(minus_target, log_softmax.exp_(), alpha=targets, out=gradient[crop])
-        return total
+        _, rows, prototypes = scores.shape
+        height = max(_CPU_CHUNK_ELEMENTS // prototypes if scores.is_cpu else rows, 1)
+        terms = [assignments.new_zeros(())]
+        for top in range(0, rows, height):
+            span = slice(top, top + height)
+            every_target = assignments[:, span].sum(0).neg_()
+            work = torch.empty_like(every_target)
+            for crop in range(self.num_crops):
+                targets, minus_target = len(assignments), every_target
+                if crop in self.crops_for_assign:
+                    own = assignments[self.crops_for_assign.index(crop), span]
+                    targets, minus_target = targets - 1, every_target + own
+                x = scores[crop, span].to(work.dtype)
+                logits = torch.sub(x, x.amax(1, keepdim=True), out=work).mul_(1 / self.temperature)
+                linear = minus_target.view(-1).dot(logits.view(-1))
+                sums = logits.exp_().sum(1, keepdim=True)
+                terms.append(linear.add_(sums.log().sum(), alpha=targets))
+                if gradient is not None:
+                    torch.addcmul(minus_target, work, targets / sums, out=gradient[crop, span])
+        return torch.stack(terms).sum()
 
 
 def _harden(assignments: Tensor, hard: Tensor) -> None:

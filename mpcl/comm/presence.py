@@ -58,7 +58,7 @@ class Meeting:
         assert peers.group is not None
         history.meetings += 1
         self._peers, self._caller, self._number = peers, caller, history.meetings
-        self._store = peers.group.get_group_store()
+        self._store = dist.distributed_c10d._get_process_group_store(peers.group)
         self._start = time.monotonic()
         self._signed = False
         # NCCL connects in a group's first operation, which blocks the host until everyone comes.

@@ -1,7 +1,7 @@
 # SwAV on the emoji pictures, without their names. One process, on a CPU or one GPU.
 output: runs/laptop_swav
-steps: 300
-eval_every: 50
+steps: 200
+eval_every: 100
 save_every: 100
 
 engine:
@@ -13,15 +13,15 @@ batch:
 
 model:
   embed_dim: 64
-  prototypes: 64
-  image: {width: 64, depth: 2, heads: 4, patch_size: 8}
+  prototypes: 256
+  image: {width: 32, depth: 1, heads: 2, patch_size: 4}
 
 loss:
   name: swav
-  options: {queue_length: 512, queue_start_step: 100}
+  options: {epsilon: 0.02}  # sharp assignments keep a small model from collapsing
 
 optimizer:
-  lr: 2e-3
+  lr: 1e-3
   warmup_steps: 20
 
 data:
@@ -29,4 +29,4 @@ data:
   image_size: 32
   crops:
     - {count: 2, size: 32, scale: [0.5, 1]}
-    - {count: 2, size: 16, scale: [0.2, 0.5]}
+  colour_jitter: 0

@@ -22,7 +22,7 @@ model:
 
 loss:
   name: swav
-  options: {queue_length: 4096, queue_start_step: 10000}
+  options: {epsilon: 0.03, queue_length: 4096, queue_start_step: 10000}
 
 optimizer:
   lr: 1e-3

@@ -1,5 +1,6 @@
 """Joining the job's ranks, and keeping them of one mind."""
 
+import io
 import json
 import os
 from collections.abc import Iterator
@@ -59,12 +60,12 @@ def joined(engine: EngineConfig) -> Iterator[torch.device]:
 
 
 def gather_bytes(data: bytes, group: Any = None) -> list[bytes]:
-    """Every rank's `data`, which must not be empty, in the order of `group`."""
+    """Every rank's `data`, in the order of `group`."""
     group = group or dist.group.WORLD
     device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    sizes = mpcl.all_gather(torch.tensor([len(data)], device=device), group)
-    joint = mpcl.all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device), group)
-    return [part.numpy().tobytes() for part in joint.cpu().split(sizes.tolist())]
+    mine = torch.frombuffer(bytearray(len(data).to_bytes(8) + data), dtype=torch.uint8)
+    joint = io.BytesIO(mpcl.all_gather(mine.to(device), group).cpu().numpy())
+    return [joint.read(int.from_bytes(joint.read(8))) for _ in range(dist.get_world_size(group))]
 
 
 def from_every_rank(value: Any) -> list[Any]:

@@ -1,0 +1,157 @@
+"""Whole jobs, through the scripts in launch/ and the real launchers."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mpcl.train.metrics import read_metrics
+from tests.harness.docs import blocks
+from tests.train.jobs import ENGINES, ROOT, TINY, losses, train
+
+AWKWARD = """a b'c"d $HOME `id` %h %% ;&|*\\ é"""
+ENVIRONMENT = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+}
+MULTI_NODE = ROOT / "launch/multi_node.sh"
+ISOLATE = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net", "--uts"]
+
+
+def run(*command, cwd, status=0, **variables):
+    done = subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env=ENVIRONMENT | {name: str(value) for name, value in variables.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def own_blocks(page):
+    return [block.code for block in blocks(page) if Path(__file__).name in (block.marker or "")]
+
+
+@pytest.mark.slow
+def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
+    (command,) = own_blocks("docs/demo.md")
+    printed = run("bash", "-ec", command, cwd=tmp_path)
+    assert "4 = 2 pipeline × 2 data-parallel" in printed and "device   the CPU" in printed
+    scores = read_metrics(tmp_path / "runs/demo", "eval")[-1]
+    assert min(scores["text_to_image_recall@1"], scores["image_to_text_recall@1"]) >= 0.22
+    assert (tmp_path / "runs/demo/report.png").read_bytes().startswith(b"\x89PNG")
+
+    _, use_weights = own_blocks("docs/training.md")
+    no_engines = "import sys; sys.modules.update(megatron=None, deepspeed=None)\n"
+    run(sys.executable, "-c", no_engines + use_weights, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_one_process_needs_no_launcher(tmp_path):
+    command, _ = own_blocks("docs/training.md")
+    run("bash", "-ec", command, cwd=ROOT, TMPDIR=tmp_path)
+    assert len(losses(tmp_path / "swav")) == 4
+
+
+@pytest.mark.slow
+def test_torchrun_resumes_what_the_deepspeed_runner_began(tmp_path):
+    job = Path(TINY).read_text().replace("save_every: 0", "save_every: 2")
+    (tmp_path / "job.yaml").write_text(job.replace("device: cpu", "name: pipeline, stages: 2"))
+    by_deepspeed, by_torchrun = own_blocks("docs/launch.md")[0].splitlines()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run("bash", "-ec", by_deepspeed, cwd=tmp_path, PORT=port)
+    before = losses(tmp_path / "runs/job")
+    shutil.rmtree(tmp_path / "runs/job/checkpoints/step-00000003")
+    assert "resuming from" in run("bash", "-ec", by_torchrun, cwd=tmp_path)
+    assert losses(tmp_path / "runs/job") == before
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A working folder with an awkward name, a hostfile and an environment file."""
+    folder = tmp_path / AWKWARD
+    folder.mkdir()
+    (folder / "hosts").write_text("# two nodes\r\nnode-a slots=2\r\n\r\nnode-b slots=2")
+    (folder / "env").write_text(
+        (ROOT / "launch/cluster.env.example").read_text().replace("eth0", "link0")
+    )
+    return folder
+
+
+WITHOUT_SSH = """
+NODE_RANK=1 ip netns exec node-b "$@" &
+NODE_RANK=0 "$@" && wait $!
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["pdsh", "no_ssh"])
+def test_two_nodes_get_the_losses_of_one(tmp_path, cluster, way):
+    probe = subprocess.run([*ISOLATE, "true"], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"namespaces are not allowed here: {probe.stderr.strip()}")
+    for program in ("ip", "pdsh", "/usr/sbin/sshd"):
+        if not shutil.which(program) and not os.environ.get("CI"):
+            pytest.skip(f"needs {program}, which .ci/run installs")
+    overrides = [*ENGINES["megatron"], f"data.query_prefix={AWKWARD}\n", "save_every=3"]
+    train(tmp_path / "one", *overrides)
+
+    nodes = [*ISOLATE, Path(__file__).with_name("two_nodes.sh"), tmp_path]
+    start = [] if way == "pdsh" else ["bash", "-c", WITHOUT_SSH, "start"]
+    job = [MULTI_NODE, "hosts", TINY, f"output={AWKWARD}", *overrides]
+    printed = run(*nodes, *start, *job, cwd=cluster, ENV_FILE="env")
+
+    assert ("node-b: " in printed) == (way == "pdsh")
+    assert losses(cluster / AWKWARD) == losses(tmp_path / "one")
+    manifest = json.loads(
+        (cluster / AWKWARD / "checkpoints/step-00000003/manifest.json").read_text()
+    )
+    assert manifest["settings"]["data.query_prefix"] == f"{AWKWARD}\n"
+
+
+def test_a_hostfile_must_fit_the_config(cluster):
+    printed = run(MULTI_NODE, "hosts", TINY, "engine.ranks=8", cwd=cluster, status=2)
+    assert "hosts has 4 slots, but engine.ranks is 8" in printed
+    assert "There is no hostfile" in run(MULTI_NODE, "absent", TINY, cwd=cluster, status=2)
+
+
+def test_the_environment_file_reaches_the_job_unchanged(cluster):
+    script = ROOT / "launch/single_node.sh"
+    show = cluster / "show"
+    show.write_text('#!/bin/sh\nprintf "%s\\n" "$PLAIN" "$QUOTED" "$@"\n')
+    show.chmod(0o755)
+    (cluster / "env").write_text(f"\ufeff# note\r\n\r\nPLAIN={AWKWARD}\r\nexport QUOTED='a b'")
+    printed = run(script, AWKWARD, cwd=cluster, PYTHON=show, ENV_FILE="env")
+    assert printed.splitlines() == [AWKWARD, "a b", "-m", "mpcl", "train", AWKWARD]
+
+    (cluster / "env").write_text("A=1\nB 2\n")
+    assert "env:2: expected NAME=value" in run(script, TINY, cwd=cluster, status=2, ENV_FILE="env")
+
+
+def test_the_slurm_script_starts_each_node(cluster):
+    """With stand-ins for Slurm's two commands; docs/launch.md says what met the real ones."""
+    stand_ins = {
+        "scontrol": "printf 'node-%s\\n' 1 2 3 4",
+        "srun": 'shift; SLURM_NODEID=3 exec "$@"',
+        "multi_node.sh": 'cat "$1"; shift; printf "%s\\n" "$NODE_RANK" "$MASTER_PORT" "$@"',
+    }
+    for name, body in stand_ins.items():
+        (cluster / name).write_text(f"#!/bin/sh\n{body}\n")
+        (cluster / name).chmod(0o755)
+    slurm = {"SLURM_JOB_ID": 123456, "SLURM_JOB_NODELIST": "node-[1-4]", "SLURM_GPUS_ON_NODE": 8}
+    path = f"{cluster}{os.pathsep}{os.environ['PATH']}"
+    printed = run(
+        ROOT / "launch/slurm.sbatch", AWKWARD, cwd=cluster, PATH=path, LAUNCH_DIR=cluster, **slurm
+    )
+    hosts = [f"node-{i} slots=8" for i in (1, 2, 3, 4)]
+    assert printed.splitlines() == [*hosts, "3", "23456", AWKWARD]
+    assert not list(cluster.glob(".hostfile*"))

@@ -10,6 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+__all__ = [
+    "clip_loss",
+    "full_contrastive_scores_and_labels",
+    "retrieval_loss",
+    "select_grouped_indices",
+    "siglip_loss",
+    "swav_loss",
+]
+
 
 def clip_loss(
     image_features: Tensor,

@@ -5,6 +5,7 @@ is not, so these serve the CPU alone. The check is local: ranks and tiles need n
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -17,13 +18,19 @@ LOWEST_EXPONENT = {torch.float32: -75.0, torch.float64: -650.0}
 _HEADROOM = {torch.float32: 28.0, torch.float64: 50.0}
 # The product of four terms 1 + exp(x) must fit in float32.
 _LARGEST_SIGMOID_INPUT = 22.0
+# Each thread's share of a strip, which with its scratch stays in the core's own cache.
+_STRIP_BYTES = 2**19
 
 
 def shared_sums(logits: Tensor, scratch: Tensor) -> tuple[ExpSums, ExpSums] | None:
     """The sums of a tile's rows and of its columns, from one exponential without a shift."""
     floor = LOWEST_EXPONENT[logits.dtype]
-    terms = torch.clamp(logits, floor, -floor, out=scratch).exp_()
-    totals = torch.cat([terms.sum(1), terms.sum(0)])
+    of_rows, of_columns = [], logits.new_zeros(logits.shape[1])
+    for _, strip, spare in _strips(logits, scratch):
+        terms = torch.clamp(strip, floor, -floor, out=spare).exp_()
+        of_rows.append(terms.sum(1))
+        of_columns += terms.sum(0)
+    totals = torch.cat([*of_rows, of_columns])
     peaks = totals.log()
     low, high = map(float, peaks.aminmax())
     if not (floor + _HEADROOM[logits.dtype] < low and high < -floor - 1):
@@ -44,9 +51,11 @@ def shared_slopes(logits: Tensor, rows: Slopes, columns: Slopes, scratch: Tensor
     fits = floor < lightest and float(peaks.amax()) < -floor
     if not (fits and lowest_logit + heaviest < largest_slope - _HEADROOM[logits.dtype]):
         return None
-    weights = log_weights.exp_().div_(peaks.exp_())
-    logits.clamp_(lowest_logit, -floor).exp_()
-    return logits.mul_(torch.add(weights[: len(logits), None], weights[len(logits) :], out=scratch))
+    of_rows, of_columns = log_weights.exp_().div_(peaks.exp_()).split(list(logits.shape))
+    for span, strip, spare in _strips(logits, scratch):
+        weights = torch.add(of_rows[span, None], of_columns, out=spare)
+        strip.clamp_(lowest_logit, -floor).exp_().mul_(weights)
+    return logits
 
 
 def shared_softplus(x: Tensor, scratch: Tensor) -> Tensor | None:
@@ -57,10 +66,21 @@ def shared_softplus(x: Tensor, scratch: Tensor) -> Tensor | None:
     lowest = LOWEST_EXPONENT[x.dtype] + _HEADROOM[x.dtype] + math.log(x.numel())
     if x.numel() % 4 or not lowest < float(x.amax()) < _LARGEST_SIGMOID_INPUT:
         return None
-    terms = x.exp_().view(4, -1)
-    denominators = torch.add(terms, 1, out=scratch.view(4, -1))
-    merged = torch.addcmul(terms[2], terms[3], denominators[2])
-    for index in (1, 0):
-        torch.addcmul(terms[index], merged, denominators[index], out=merged)
-    terms.div_(denominators)
-    return merged.log1p_().sum()
+    sums = []
+    for _, strip, spare in _strips(x, scratch):
+        terms = strip.exp_().view(4, -1)
+        denominators = torch.add(terms, 1, out=spare.view(4, -1))
+        merged = torch.addcmul(terms[2], terms[3], denominators[2])
+        for index in (1, 0):
+            torch.addcmul(terms[index], merged, denominators[index], out=merged)
+        terms.div_(denominators)
+        sums.append(merged.log1p_().sum())
+    return torch.stack(sums).sum()
+
+
+def _strips(tile: Tensor, scratch: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Runs of rows, a multiple of four long, each with the same start of `scratch`."""
+    height = 4 * max(_STRIP_BYTES * torch.get_num_threads() // (4 * tile[0].nbytes), 1)
+    for top in range(0, len(tile), height):
+        strip = tile[top : top + height]
+        yield slice(top, top + height), strip, scratch[: len(strip)]

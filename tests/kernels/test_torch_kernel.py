@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mpcl.kernels import ROUTES, Block, Owners, choose_route, forced_route, matmul, torch_kernel
+from mpcl.kernels import (
+    ROUTES,
+    Block,
+    Owners,
+    choose_route,
+    forced_route,
+    matmul,
+    shortcuts,
+    torch_kernel,
+)
 from tests.harness.batches import make_batch
 from tests.harness.compare import relative_error
 from tests.kernels.contract import CPU, Contract, batch_of, pairs
@@ -25,6 +34,7 @@ class TestSmallTilesWithShortcuts(Contract):
     def shrink(self, monkeypatch, kept_bytes):
         monkeypatch.setattr(torch_kernel, "_CPU_TILE_SIDE", 28)
         monkeypatch.setattr(torch_kernel, "_SMALLEST_SHORTCUT", 0)
+        monkeypatch.setattr(shortcuts, "_STRIP_BYTES", 1000)
         monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
 
 

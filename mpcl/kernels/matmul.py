@@ -134,10 +134,10 @@ def processor() -> str:
         return platform.processor()
 
 
-def _as_float16(x: Tensor) -> tuple[Tensor, Tensor | float]:
+def _as_float16(x: Tensor) -> tuple[Tensor, Tensor]:
     """`x` as float16 values times a unit, a power of two that puts the largest just below 2¹⁵."""
     if x.dtype == torch.float16:
-        return x, 1.0
+        return x, torch.ones((), dtype=torch.float32, device=x.device)
     largest = torch.linalg.vector_norm(x, torch.inf).float().clamp_(min=2.0**-100)
     exponent_bits = largest.view(torch.int32) & 0x7F800000
     unit = exponent_bits.view(torch.float32) * 2.0**-14

@@ -4,7 +4,6 @@ import math
 from collections import deque
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mpcl.kernels import shortcuts
@@ -80,8 +79,9 @@ class TorchKernel:
             self._backpropagate(block, tile, gradient, sinks)
 
     def sigmoid(self, block: Block, bias: Tensor, tally: Tally, sinks: Sinks | None) -> Tensor:
-        sums = [bias.new_zeros(2)]
-        for spans in block.tiles(self._side):
+        tiles = list(block.tiles(self._side))
+        sums = bias.new_zeros(len(tiles), 2)
+        for index, spans in enumerate(tiles):
             tile, scratch = self._tile(block, *spans, bias), self._buffer(1, *spans)
             tile.owned.read(tile.logits, block.owners.logits)
             tile.add_to(tally, scratch)
@@ -89,16 +89,12 @@ class TorchKernel:
             x = _negate_positives(tile, tile.logits, scratch).clamp_(min=self._floor)
             if tile.dropped is not None:
                 x.masked_fill_(tile.dropped, self._floor)
-            loss = _softplus_and_sigmoid(x, scratch)
-            if sinks is None:
-                sums.append(F.pad(loss[None], (0, 1)))
-            else:
+            sums[index, 0] = _softplus_and_sigmoid(x, scratch)
+            if sinks is not None:
                 gradient = _negate_positives(tile, x, scratch)
-                sums.append(torch.stack([loss, gradient.sum()]))
+                sums[index, 1] = gradient.sum()
                 self._backpropagate(block, tile, gradient, sinks)
-            if len(sums) == 256:
-                sums = [torch.stack(sums).sum(0)]
-        return torch.stack(sums).sum(0)
+        return sums.sum(0)
 
     def _tile(self, block: Block, rows: slice, columns: slice, bias: Tensor | None = None) -> Tile:
         out = self._buffer(0, rows, columns)
@@ -151,7 +147,7 @@ def _softplus_and_sigmoid(x: Tensor, scratch: Tensor) -> Tensor:
     """Return Σ softplus(x) and overwrite `x` with sigmoid(x)."""
     loss = shortcuts.shared_softplus(x, scratch) if _tries_shortcut(x) else None
     if loss is None:
-        loss = F.softplus(x, 1.0, _SOFTPLUS_THRESHOLD, out=scratch).sum()
+        loss = torch.ops.aten.softplus.out(x, 1.0, _SOFTPLUS_THRESHOLD, out=scratch).sum()
         _flush(x.sigmoid_())
     return loss
 
@@ -165,4 +161,4 @@ def _negate_positives(tile: Tile, values: Tensor, scratch: Tensor) -> Tensor:
 
 def _flush(values: Tensor) -> Tensor:
     """Make exact zeros of the exponentials that were clamped."""
-    return F.threshold_(values, 2 * math.exp(shortcuts.LOWEST_EXPONENT[values.dtype]), 0.0)
+    return torch.threshold_(values, 2 * math.exp(shortcuts.LOWEST_EXPONENT[values.dtype]), 0.0)

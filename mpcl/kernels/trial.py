@@ -70,8 +70,7 @@ def results(kernel_type: type[Kernel], block: Block, is_general: bool) -> dict[s
 
     tally = Tally()
     if is_general:
-        counts = like.new_zeros(4, m).unbind()
-        tally = Tally(*counts, like.new_zeros(n), origin=like.new_ones(m))  # type: ignore[misc]
+        tally = Tally._make([*like.new_zeros(4, m), like.new_zeros(n), like.new_ones(m)])
         found |= {f"sums of {name}": x for name, x in tally._asdict().items()}
     rows, columns = ExpSums.of_nothing(m, like), ExpSums.of_nothing(n, like)
     kernel.softmax_sums(block, rows, columns, tally)

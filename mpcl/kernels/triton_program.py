@@ -6,6 +6,9 @@ are padded to whole tiles, so stores need no mask. No two programs add to one ad
 repeat bit for bit.
 """
 
+# Triton gives annotations a meaning of its own, so only its compile-time constants have them.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import triton
 import triton.language as tl
 

@@ -130,7 +130,7 @@ class Contract:
     def test_half_precision_with_a_large_common_component(self, loss, dtype):
         batch = batch_of(loss, *pairs(256, 64, common=0.9), 100.0, -97.0)
         found, (_, expected) = self.run(batch, dtype), batch.dense(dtype)
-        for name in list(batch.arguments)[:2]:
+        for name in expected:
             assert_equal(found[name], expected[name], 3e-3, name)
 
     @every_loss

@@ -40,8 +40,8 @@ def open_clip() -> ModuleType:
 
 def _inf_cl(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:
     one_way = importlib.import_module("inf_cl").cal_flash_loss
-    directions = ((image_features, text_features), (text_features, image_features))
-    return sum(one_way(*pair, scale=logit_scale).mean() for pair in directions) / 2
+    of_images = one_way(image_features, text_features, scale=logit_scale)
+    return (of_images + one_way(text_features, image_features, scale=logit_scale)).mean() / 2
 
 
 def _memeff(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:

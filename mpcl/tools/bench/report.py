@@ -95,11 +95,11 @@ def plot(contests: Sequence[Sequence[Record]], title: str, path: Path) -> None:
             bars = axes.barh(names, values, color=colours)
             axes.bar_label(bars, [format(x, style) if x else "" for x in values], padding=2)
             axes.set_xlabel(label)
-            axes.margins(x=0.15)
+            axes.margins(x=0.2)
         pair[0].invert_yaxis()
         pair[0].set_title(next(table(results)).strip(), loc="left", fontsize=9)
     figure.savefig(path, dpi=100)
 
 
-def _none_unless_finite(x: object) -> object:
+def _none_unless_finite(x: Any) -> Any:
     return None if isinstance(x, float) and not math.isfinite(x) else x

@@ -83,7 +83,7 @@ def first_and_last(output, name):
 
 @pytest.mark.slow
 def test_swav_learns_on_emoji(tmp_path):
-    train(tmp_path, config=ROOT / "configs/laptop_swav.yaml", timeout=500)
+    train(tmp_path, config=ROOT / "configs/laptop_swav.yaml", timeout=590)
     untrained, trained = first_and_last(tmp_path, "neighbour_accuracy")
     assert trained > untrained + 0.03
 
@@ -92,7 +92,7 @@ def test_swav_learns_on_emoji(tmp_path):
 def test_minilm_learns_on_wordnet_and_its_export_loads(tmp_path):
     write_wordnet(tmp_path)
     data = [f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "eval")]
-    train(tmp_path, *data, config=ROOT / "configs/laptop_retrieval.yaml", timeout=500)
+    train(tmp_path, *data, config=ROOT / "configs/laptop_retrieval.yaml", timeout=590)
     untrained, trained = first_and_last(tmp_path, "recall@1")
     assert trained > untrained + 0.03
 

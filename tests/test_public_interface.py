@@ -17,7 +17,7 @@ from mpcl.tools import cli
 from mpcl.train.config import Config
 from mpcl.train.config_file import dotted_keys
 
-METHODS = ("forward", "train_batch", "eval_batch", "pack", "unpack", "reduce")
+METHODS = ("forward", "train_batch", "eval_batch", "pack", "unpack", "reduce", "allocate_queue")
 
 
 def signature(function):

@@ -113,11 +113,11 @@ def _agree(
             problem = f"{name} must be a tensor; got {type(x).__name__}."
         elif not isinstance(dim, int) or not -max(x.ndim, 1) <= dim < max(x.ndim, 1):
             problem = f"dim={dim!r} is not a dimension of {name}, whose shape is {tuple(x.shape)}."
-        elif peers.device(x.device) != x.device:
+        elif not peers.carries(x.device):
             problem = f"{name} is on {x.device}; move it to the group's device, {peers.device()}."
         else:
             sizes = ["*" if axis == dim % x.ndim else str(n) for axis, n in enumerate(x.shape)]
-            terms[name] = f"{x.dtype} [{', '.join(sizes)}]"
+            terms[name] = f"{x.device.type} {x.dtype} [{', '.join(sizes)}]"
             figures[name] = x.shape[dim] if x.ndim else 1
             figures[f"{name} learns"] = x.requires_grad and torch.is_grad_enabled()
             device = x.device

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -39,14 +39,24 @@ class Peers:
         more = f" and {len(numbers) - 16} more" if len(numbers) > 16 else ""
         return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:16]))}{more}"
 
+    def backends(self) -> dict[str, str]:
+        """The back end for each type of device that the group can carry."""
+        config = "" if self.group is None else dist.get_backend_config(self.group)
+        return dict(entry.split(":") for entry in config.split(",") if entry)
+
+    def carries(self, device: torch.device) -> bool:
+        return self.group is None or device.type in self.backends()
+
     def device(self, preferred: torch.device | None = None) -> torch.device:
-        """A device whose tensors the group can carry: `preferred` if it is one, else the CPU."""
-        kinds = [] if self.group is None else [kind.type for kind in self.group._device_types]
-        if preferred is not None and (not kinds or preferred.type in kinds):
-            return preferred
-        if not kinds or "cpu" in kinds:
-            return torch.device("cpu")
-        return torch.device(kinds[0], torch.accelerator.current_device_index())
+        """Where to put small messages. Its type follows from the group alone, so that ranks whose
+        inputs are misplaced, or missing, still meet on one back end. `preferred` gives the index.
+        """
+        for kind, backend in self.backends().items():
+            if kind != "cpu" and backend != "gloo":
+                if preferred is not None and preferred.type == kind:
+                    return preferred
+                return torch.device(kind, torch.accelerator.current_device_index())
+        return torch.device("cpu")
 
 
 @contextmanager
@@ -119,8 +129,13 @@ def _data_parallel_sizes() -> Iterator[tuple[str, int, str]]:
     if megatron is not None and megatron.is_initialized():
         size = megatron.get_data_parallel_group().size()
         yield "Megatron", size, "parallel_state.get_data_parallel_group"
-    mpu = getattr(sys.modules.get("deepspeed.utils.groups"), "mpu", None)
-    if hasattr(mpu, "get_data_parallel_world_size"):
-        assert mpu is not None
-        size = mpu.get_data_parallel_world_size()
-        yield "DeepSpeed", size, "engine.mpu.get_data_parallel_group"
+    deepspeed: Any = sys.modules.get("deepspeed.utils.groups")
+    mpu: Any = getattr(deepspeed, "mpu", None)
+    if getattr(deepspeed, "mesh_device", None) is not None:  # its sequence parallelism
+        size = deepspeed.mesh_device.get_group("data_parallel").size()
+        yield "DeepSpeed", size, 'engine.mesh_device["data_parallel"]'
+    elif hasattr(mpu, "get_data_parallel_world_size"):
+        yield "DeepSpeed", mpu.get_data_parallel_world_size(), "engine.mpu.get_data_parallel_group"
+    elif hasattr(mpu, "get_sequence_parallel_world_size"):
+        size = dist.get_world_size() // mpu.get_sequence_parallel_world_size()
+        yield "DeepSpeed", size, "<one rank of each sequence-parallel group>"

@@ -4,15 +4,17 @@ A collective cannot tell who is missing, so a rank that has waited for a while s
 key-value store. Prompt calls, after the first, never touch the store.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
 from mpcl.comm.groups import Peers
@@ -20,7 +22,8 @@ from mpcl.errors import RankTimeoutError
 
 _SIGN_AFTER_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
-_LONGEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 0.1
+_AHEAD_OF_WATCHDOG_SECONDS = 10.0
 _Answer = TypeVar("_Answer")
 
 
@@ -61,13 +64,14 @@ class Meeting:
         self._store = dist.distributed_c10d._get_process_group_store(peers.group)
         self._start = time.monotonic()
         self._signed = False
+        self._timeout = min(peers.timeout, _time_before_watchdog(peers))
         # NCCL connects in a group's first operation, which blocks the host until everyone comes.
         if self._number == 1:
-            keys = [_key(rank) for rank in range(peers.size)]
 
             def all_have_signed() -> bool:
+                newcomers = int(not self._signed)
                 self._sign()
-                return self._store.check(keys)
+                return self._store.add("mpcl/arrivals", newcomers) >= peers.size
 
             self.wait_until(lambda: self._ask(all_have_signed))
 
@@ -75,9 +79,9 @@ class Meeting:
         try:
             while not arrived():
                 waited = time.monotonic() - self._start
-                if waited > self._peers.timeout:
+                if waited > self._timeout:
                     raise self.failed()
-                if waited > min(_SIGN_AFTER_SECONDS, self._peers.timeout / 4) and not self._signed:
+                if waited > min(_SIGN_AFTER_SECONDS, self._timeout / 4) and not self._signed:
                     self._ask(self._sign)
                 time.sleep(min(waited / 50, _LONGEST_PAUSE_SECONDS))
         except RuntimeError as error:
@@ -99,10 +103,11 @@ class Meeting:
         return _give_up(
             peers,
             f"{peers.name(absent)} did not arrive at {self._caller}: {peers.name([peers.rank])} "
-            f"waited {waited:.0f} s (timeout={peers.timeout:g}). Every rank of the group must make "
+            f"waited {waited:.0f} s (timeout={self._timeout:g}). Every rank of the group must make "
             "the call. On a pipeline's last stage pass the data-parallel group, not the world; "
             "give every rank the same number of batches; read the missing ranks' logs for a "
-            "crash or a network fault; or raise `timeout` if they are only slow.",
+            "crash or a network fault; or, if they are only slow, raise the loss's `timeout` "
+            "and, on NCCL, the process group's.",
         )
 
     def _sign(self) -> None:
@@ -122,7 +127,7 @@ class Meeting:
     def _ask(self, request: Callable[[], _Answer], seconds: float | None = None) -> _Answer:
         """Use the store from a thread: over a cut link its client would wait for ever."""
         if seconds is None:
-            seconds = max(self._start + self._peers.timeout - time.monotonic(), _ANSWER_SECONDS)
+            seconds = max(self._start + self._timeout - time.monotonic(), _ANSWER_SECONDS)
         answer: Future[_Answer] = Future()
 
         def run() -> None:
@@ -139,6 +144,16 @@ class Meeting:
         return answer.result()
 
 
+def _time_before_watchdog(peers: Peers) -> float:
+    """NCCL's watchdog ends the process at the group's own timeout, without naming anyone."""
+    assert peers.group is not None
+    if peers.backends().get("cuda") != "nccl":
+        return math.inf
+    backend: Any = peers.group._get_backend(torch.device("cuda"))
+    seconds = backend.options._timeout.total_seconds()
+    return max(seconds - _AHEAD_OF_WATCHDOG_SECONDS, seconds / 2)
+
+
 def _key(rank: int) -> str:
     return f"mpcl/meeting/{rank}"
 
@@ -152,7 +167,7 @@ def _give_up(peers: Peers, message: str) -> RankTimeoutError:
     assert peers.group is not None
     _history(peers).failure = message
     # A waiting NCCL kernel would keep the process from exiting. Gloo times out by itself.
-    if "nccl" in dist.get_backend(peers.group):
+    if "nccl" in peers.backends().values():
         with suppress(RuntimeError):
             peers.group.abort()
     return RankTimeoutError(message)

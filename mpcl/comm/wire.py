@@ -2,7 +2,7 @@
 
 A hop's sends and receives go in one batch, and match by order. Tensors are contiguous and of a
 type that NCCL has. Empty messages are skipped on both ends. Every buffer is held until the wait.
-Collectives carry their own timeout, since a subgroup ignores the world's.
+Collectives carry their own timeout, for gloo, whose subgroups ignore the world's.
 """
 
 import time
@@ -153,11 +153,12 @@ def _all_reduce(peers: Peers, tensor: Tensor, operation: Any) -> Tensor:
 
 def _is_staged(peers: Peers, tensor: Tensor) -> bool:
     """Gloo's collectives take GPU tensors, but its sends do not."""
-    return not tensor.is_cpu and dist.get_backend(peers.group) == "gloo"
+    return not tensor.is_cpu and peers.backends()[tensor.device.type] == "gloo"
 
 
 def _portable(tensor: Tensor) -> Tensor:
-    flat = tensor.view(-1)
+    # Not `view`: a tensor of one element counts as contiguous whatever its stride.
+    flat = tensor.as_strided((tensor.numel(),), (1,))
     return flat if tensor.dtype in _NATIVE_DTYPES else flat.view(torch.uint8)
 
 

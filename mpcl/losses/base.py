@@ -84,7 +84,8 @@ class GlobalLoss(Loss):
             self._check(inputs)
         except ValueError as error:
             return str(error)
-        if peers.device(inputs.device) != inputs.device:
+        assert inputs.device is not None
+        if not peers.carries(inputs.device):
             return f"the inputs are on {inputs.device}; move them to the group's {peers.device()}."
         return None
 

@@ -43,7 +43,7 @@ class Call:
         self.zero = torch.zeros((), dtype=compute_dtype(inputs.dtype), device=inputs.device)
         unsearched = () if options.on_nonfinite == "raise" else inputs.spoil_the_value
         searched = [x for name, x in inputs.floats().items() if name not in unsearched]
-        self.poison = sum(map(nan_unless_finite, searched), self.zero)
+        self.poison = sum(map(nan_unless_finite, searched), self.zero).to(self.zero.dtype)
 
         # Sorted, because a scalar that is a tensor on one rank may be a number on another.
         self._learnable = sorted({*inputs.row_counts, *inputs.shared})

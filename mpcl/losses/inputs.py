@@ -74,6 +74,7 @@ class Inputs:
                 f"with a width of at least 1; got {describe(x)}."
             )
         self.device = self.device or x.device
+        self.terms["the device"] = self.device.type
         if x.device != self.device:
             raise ValueError(f"{name} is on {x.device}; move it to {self.device}, with the rest.")
         return x

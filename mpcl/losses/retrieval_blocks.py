@@ -98,7 +98,8 @@ class RetrievalBlocks:
         queries, positives = self._per_query["queries"], self._per_query["positives"]
         # A copy of the positive must not exceed it just because a matmul rounds differently.
         norms = (row_dots(queries, queries, dtype) * row_dots(positives, positives, dtype)).sqrt()
-        return row_dots(queries, positives, dtype) + margin + 4 * torch.finfo(dtype).eps * norms
+        rounding = (4 + queries.shape[1] ** 0.5) * torch.finfo(dtype).eps * norms
+        return row_dots(queries, positives, dtype) + margin + rounding
 
 
 def _unused(ids: Tensor) -> Tensor:

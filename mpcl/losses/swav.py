@@ -108,6 +108,11 @@ class SwAVLoss(SwappedPrediction):
             )
         return self._run(scores=scores, embeddings=embeddings, prototypes=prototypes)
 
+    def allocate_queue(self, width: int) -> None:
+        """Size an unused queue now, for a loader that fills `state_dict()`'s tensors in place."""
+        if not self.queue.shape[2]:
+            self.queue = self.queue.new_zeros(*self.queue.shape[:2], whole("width", width, 1))
+
     def _check(self, inputs: Inputs) -> None:
         super()._check(inputs)
         settings = ("hard_assignment_steps", "queue_length", "queue_start_step", "double_precision")
@@ -167,9 +172,8 @@ class SwAVLoss(SwappedPrediction):
         crops = self._by_crop(call["embeddings"])
         own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.zero.dtype)
         rows = gather_rows(call.peers, own, call.counts("rows")).transpose(0, 1)
+        self.allocate_queue(rows.shape[2])
         queue = self.queue.to(rows.dtype)
-        if not queue.numel():
-            queue = rows.new_zeros(len(rows), self.queue_length, rows.shape[2])
         self.queue = torch.where(
             enters, torch.cat([queue, rows], 1)[:, -self.queue_length :], queue
         )

@@ -81,6 +81,8 @@ def test_any_dtype_a_scalar_and_none():
             assert mpcl.neighbour_exchange(x).tolist() == [1 - rank] * (2 - rank)
         assert mpcl.all_gather(torch.tensor(rank)).tolist() == [0, 1]
         assert mpcl.neighbour_exchange(torch.tensor(rank)).tolist() == 1 - rank
+        column = torch.ones(1 + rank, 3, dtype=torch.int32)[:, 0]
+        assert mpcl.all_gather(column).tolist() == [1, 1, 1]
         assert mpcl.all_gather(None) is None
 
     run_ranks(2, work)

@@ -223,3 +223,12 @@ def test_megatrons_groups_at_tp2_dp2():
             MegatronMpu()
 
     run_ranks(4, work)
+
+
+def test_a_bare_loss_refuses_the_world_under_sequence_parallelism():
+    def work(rank):
+        initialize(torch.nn.Linear(2, 2), sequence_parallel_size=2, data_parallel_size=1)
+        with pytest.raises(ValueError, match="DeepSpeed's data-parallel group has 1"):
+            mpcl.ClipLoss()(torch.eye(2), torch.eye(2), 1.0)
+
+    run_ranks(2, work)

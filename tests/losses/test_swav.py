@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -87,6 +88,28 @@ def test_state_survives_a_checkpoint_at_every_step(tmp_path):
         loss.load_state_dict(torch.load(tmp_path / "state"))
         run_step(loss, step)
         torch.save(loss.state_dict(), tmp_path / "state")
+
+
+def test_state_survives_a_loader_that_works_in_place(tmp_path):
+    def work(rank):
+        dcp.save(torch.load(STORED), checkpoint_id=tmp_path)
+        loss = mpcl.SwAVLoss(**SETTINGS).double()
+        loss.allocate_queue(4)
+        dcp.load(loss.state_dict(), checkpoint_id=tmp_path)
+        run_step(loss, 3)
+
+    run_ranks(1, work)
+
+
+def test_a_wider_side_input_on_one_rank_leaves_the_dtype_alone():
+    def work(rank):
+        batch = make_batch("swav_loss", [2, 3], given=["queue_scores"])
+        arguments = batch.local(rank, torch.float32)
+        if rank:
+            arguments["queue_scores"] = arguments["queue_scores"].double()
+        assert batch.call(arguments).dtype == torch.float32
+
+    run_ranks(2, work)
 
 
 def test_state_that_does_not_fit_is_refused():

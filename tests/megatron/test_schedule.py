@@ -109,6 +109,25 @@ def test_middle_stages_need_no_iterator():
     Setup(pp=4).run(work)
 
 
+def test_variable_lengths_and_partial_checkpointing_pass_through():
+    def work(cluster):
+        job, flags = Job(cluster, CLIP), []
+
+        def forward_step(data_iterator, model, checkpoint_activations):
+            flags.append(checkpoint_activations)
+            return job.forward_step(data_iterator, model)
+
+        assert_exact(job, forward_step_func=forward_step, seq_length=1)
+        assert flags == 2 * ([False] * 4 if cluster.is_last else [False, True] * 2)
+
+    config = {
+        "variable_seq_lengths": True,
+        "moe_token_dispatcher_type": "alltoall",  # the default refuses variable lengths
+        "num_microbatches_with_partial_activation_checkpoints": 1,
+    }
+    Setup(pp=2, config=config).run(work)
+
+
 def test_evaluation_gives_the_loss_and_its_stats_and_changes_nothing():
     def work(cluster):
         loss = SWAV.loss(stats=True)

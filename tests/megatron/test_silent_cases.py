@@ -139,6 +139,8 @@ def test_unsupported_settings_are_refused_before_any_data_is_read():
         ({"cuda_graph_impl": "local"}, 'Set cuda_graph_impl="none"'),
         ({"cuda_graph_impl": "full_iteration"}, 'Set cuda_graph_impl="none"'),
         ({"overlap_moe_expert_parallel_comm": True}, "Set overlap_moe_expert_parallel_comm=False"),
+        ({"hybrid_context_parallel": True}, "Set hybrid_context_parallel=False"),
+        ({"gtp_weight_remat_size": 2}, "Set gtp_weight_remat_size=1"),
         (PER_TOKEN | {"finalize_model_grads_func": None}, "Set config.finalize_model_grads_func"),
     ]
 

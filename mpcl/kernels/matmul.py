@@ -16,7 +16,7 @@ from torch import Tensor
 from mpcl.kernels.interface import Sinks
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-_CHUNK_ELEMENTS = 2**18
+_CHUNK_ELEMENTS = 2**16
 
 
 class Route:
@@ -120,8 +120,11 @@ def backpropagate_float16(
 def row_dots(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     """(x * y).sum(1) in `dtype`, without a temporary of their size."""
     rows = max(1, _CHUNK_ELEMENTS // x.shape[1]) if x.device.type == "cpu" else 2**14
-    chunks = zip(x.split(rows), y.split(rows), strict=True)
-    return torch.cat([(p.to(dtype) * q.to(dtype)).sum(1) for p, q in chunks])
+    # Results that were allocated chunk by chunk would fragment the heap between the temporaries.
+    dots = x.new_empty(len(x), dtype=dtype)
+    for p, q, out in zip(x.split(rows), y.split(rows), dots.split(rows), strict=True):
+        torch.sum(p.to(dtype) * q.to(dtype), 1, out=out)
+    return dots
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Contrastive losses that give the gradient of the whole batch in any parallel layout."""
 
+from mpcl import integrations as integrations
 from mpcl.cache.pytorch import cached_backward
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError

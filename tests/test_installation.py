@@ -32,7 +32,7 @@ def test_with_torch_alone_the_import_is_light_and_a_missing_extra_names_its_comm
     assert {name.split(".")[0] for name in imported} <= {"mpcl", *sys.stdlib_module_names}
     for arguments, extra in (
         (["-c", "import mpcl.integrations.megatron"], "megatron"),
-        (["-c", "import mpcl.integrations.deepspeed"], "deepspeed"),
+        (["-c", "import mpcl; mpcl.integrations.deepspeed"], "deepspeed"),
         (["-m", "mpcl", "demo"], "train"),
     ):
         result = run(*python, *arguments, check=False, **options)

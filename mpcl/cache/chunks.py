@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpcl.cache.batch import copy_batch
 from mpcl.cache.state import Buffers, RandomState, Tracker
 from mpcl.cache.step import CALLER, TwoPassStep
 from mpcl.comm import GroupLike, handshake, resolve
@@ -141,7 +142,8 @@ def _listed(chunks: Iterable[Any]) -> list[Any]:
             f"chunks must hold one item per chunk; got a {type(chunks).__name__}. "
             "For a single chunk pass [chunk]."
         )
-    if not (listed := list(chunks)):
+    # An iterator may yield the same tensors each time, filled anew.
+    if not (listed := list(chunks if isinstance(chunks, Sequence) else map(copy_batch, chunks))):
         raise ValueError(
             "chunks is empty. Every rank passes at least one chunk, which may have no rows; "
             "if an iterator ended early, give every rank the same number of batches."

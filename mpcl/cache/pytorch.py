@@ -57,6 +57,12 @@ def cached_backward(
         raise ValueError(
             "the model is a DeepSpeed engine. Use mpcl.integrations.deepspeed.cached_backward."
         )
+    composable = sys.modules.get("torch.distributed._composable.replicate")
+    if any(isinstance(module, getattr(composable, "DDP", ())) for module in model.modules()):
+        raise ValueError(
+            "cached_backward does not support the composable replicate(). "
+            "Wrap the model in torch.nn.parallel.DistributedDataParallel."
+        )
     return _PyTorchRunner(model, loss, scaler, replay_tolerance).run(chunks)
 
 
@@ -84,8 +90,7 @@ class _PyTorchRunner(ChunkRunner):
         elif shards:
             group, averages = _fsdp_group(shards), shards[0].gradient_divide_factor is None
         # A wrapper reduces only the gradients that come through its own forward.
-        own = set(loss.parameters()) if isinstance(loss, nn.Module) else set()
-        self._wrapper_holds_loss = group is not None and not own.isdisjoint(model.parameters())
+        self._reduced = [] if group is None else list(model.parameters())
         dtypes = {parameter.dtype for parameter in model.parameters()}
         step = TwoPassStep(
             loss,
@@ -118,7 +123,7 @@ class _PyTorchRunner(ChunkRunner):
 
     def solve(self) -> None:
         scale = self._scaler.get_scale() if self._scaler else 1.0
-        self.step.solve(loss_scale=scale, refuse_parameters=self._wrapper_holds_loss)
+        self.step.solve(loss_scale=scale, own_parameters_except=self._reduced)
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:

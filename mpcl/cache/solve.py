@@ -1,6 +1,6 @@
 """Runs the loss once on all the microbatches, and leaves each one's gradient on its tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -66,27 +66,38 @@ def checked_value(value: Any) -> Tensor:
     return value.reshape(())
 
 
-def microbatch_mean(leaves: Sequence[Output], peers: Peers, like: Tensor, gain: int) -> Tensor:
-    """Σ sum / Σ count over all microbatches and ranks, with `gain` times the true gradient."""
+def microbatch_mean(
+    leaves: Sequence[Output], groups: Sequence[Peers], like: Tensor, averaged: bool
+) -> Tensor:
+    """Σ sum / Σ count over all microbatches and `groups`, for an engine that sums or averages."""
     zero = like.new_zeros((), dtype=torch.promote_types(like.dtype, torch.float32))
     pairs = [output.arguments[MICROBATCH_LOSS] for output in leaves]
     total, count = (
         sum((x.to(zero).reshape(()) if isinstance(x, Tensor) else x for x in column), zero)
         for column in zip(*pairs, strict=True)
     )
-    sums = all_sum(peers, torch.stack([total, count]).detach())
+    sums, gain = torch.stack([total, count]).detach(), 1
+    for peers in groups:
+        sums, gain = all_sum(peers, sums), gain * (peers.size if averaged else 1)
     return (sums[0] + gain * (total - total.detach())) / torch.where(sums[1] == 0, 1, sums[1])
 
 
-def refuse_other_leaves(value: Tensor, leaves: Sequence[Output]) -> None:
-    """Raise if `value` depends on a parameter that did not come through the model's output."""
+def refuse_other_leaves(
+    value: Tensor, leaves: Sequence[Output], among: Iterable[Tensor] | None
+) -> None:
+    """Raise if `value` depends on a parameter that did not come through the model's output.
+
+    With `among`, only those parameters are refused.
+    """
+    refused = None if among is None else set(map(id, among))
     ours = {id(x) for output in leaves for x in output.tensors().values()}
     seen, nodes = set(), [value.grad_fn]
     while nodes:
         node = nodes.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if hasattr(node, "variable") and id(node.variable) not in ours:
+            leaf = id(node.variable) if hasattr(node, "variable") else None
+            if leaf and leaf not in ours and (refused is None or leaf in refused):
                 raise ValueError(
                     "the loss uses a parameter that is not in the model's output, so the engine "
                     "would neither scale nor reduce its gradient. Make it part of the model, and "

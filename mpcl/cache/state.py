@@ -47,7 +47,10 @@ def _copied(states: dict[str, Any]) -> dict[str, Any]:
 
 
 class Buffers:
-    """The models' buffers as they are now, such as BatchNorm's statistics."""
+    """The models' buffers as they are now, such as BatchNorm's statistics.
+
+    The plain numbers beside a buffer go back with it: they may say how much of a cache is filled.
+    """
 
     def __init__(self, *models: nn.Module) -> None:
         self._saved = [
@@ -55,13 +58,25 @@ class Buffers:
             for model in models
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
+            if buffer.layout != torch.strided
+            or 0 not in buffer.stride()  # an expanded tensor cannot be written to
         ]
+        self._numbers = {
+            module: {
+                n: x
+                for n, x in vars(module).items()
+                if isinstance(x, int | float) and n != "training"
+            }
+            for module in {module for module, *_ in self._saved}
+        }
 
     def restore(self) -> None:
+        for module, numbers in self._numbers.items():
+            vars(module).update(numbers)
         for module, name, buffer, value in self._saved:
             current = getattr(module, name)
             if current is buffer and buffer.shape == value.shape:
                 buffer.data.copy_(value)
             elif current is not None and current.shape == value.shape:
                 setattr(module, name, value.to(current.device, copy=True))
-            # One that changed its shape is a cache, which may have a size stored beside it.
+            # One that changed its shape is a cache that has grown, and may stay so.

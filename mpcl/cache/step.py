@@ -1,5 +1,6 @@
 """One two-pass step, as every engine's adapter drives it."""
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -22,11 +23,17 @@ from mpcl.comm import (
 from mpcl.errors import RankMismatchError, ReplayError
 from mpcl.losses.backward import Gradient, with_gradients
 from mpcl.losses.base import Loss
+from mpcl.losses.clip import image_text_contrastive_loss
+from mpcl.losses.swav import swav_loss
 
 __all__ = ["LossLike", "ReplayTolerance", "TwoPassStep"]
 
 LossLike: TypeAlias = Callable[..., Tensor]
 CALLER = "the two-pass step"
+_MODULE_FORMS = {
+    id(image_text_contrastive_loss): "mpcl.ClipLoss() with logit_scale = 1 / temperature",
+    id(swav_loss): "mpcl.SwAVLoss(...)",
+}
 
 
 class TwoPassStep:
@@ -42,6 +49,8 @@ class TwoPassStep:
         loss: an mpcl loss, or a callable that takes a list of microbatches for each argument.
         group: the engine's data-parallel group, which a loss's `group=None` then stands for.
         engine_averages: the engine is known to average the gradients over that group.
+        token_groups: further groups that the engine averages over, whose ranks hold the same rows
+            but may hold other tokens of a `microbatch_loss`.
         model_dtypes: what the model computes in, which an "auto" tolerance allows for.
     """
 
@@ -52,13 +61,18 @@ class TwoPassStep:
         group: GroupLike = None,
         replay_tolerance: ReplayTolerance = "auto",
         engine_averages: bool = True,
+        token_groups: Sequence[GroupLike] = (),
         model_dtypes: Iterable[torch.dtype] = (),
     ) -> None:
         if isinstance(loss, type) or not callable(loss):
             raise ValueError(
                 f"loss must be a loss object, such as mpcl.ClipLoss(), or a function; got {loss!r}."
             )
-        self._loss, self._group = loss, group
+        if module := _MODULE_FORMS.get(id(getattr(loss, "func", loss))):
+            raise ValueError(
+                f"this function cannot merge microbatches. Use {module}, which is the same loss."
+            )
+        self._loss, self._group, self._token_groups = loss, group, token_groups
         self._options = loss.options if isinstance(loss, Loss) else None
         self._sums = self._options is not None and self._options.grad_reduction == "sum"
         if self._sums and engine_averages:
@@ -98,24 +112,25 @@ class TwoPassStep:
         *,
         training: bool = True,
         loss_scale: Tensor | float | None = None,
-        refuse_parameters: bool = False,
+        own_parameters_except: Iterable[Tensor] | None = None,
+        one_pass: bool = False,
     ) -> None:
         """Run the loss on all that was collected. Every rank of its group must call this.
 
         Args:
             training: False computes only the value, and leaves a loss's state as it is.
-            loss_scale: what the engine multiplies a loss by. Given that, a plain callable may
-                hold parameters of its own; otherwise they are refused.
-            refuse_parameters: refuses them all the same, since the engine would not reduce them.
+            loss_scale: what the engine multiplies a loss by.
+            own_parameters_except: lets a plain callable use parameters that do not come through
+                the model's output, except these, which the engine reduces. None refuses all.
+            one_pass: this runs for every microbatch, so a loss's `handshake=False` holds here too.
         """
         mode = torch.enable_grad() if training else solve.evaluating(self._loss)
         with self.recording_errors(), engine_group(self._group), mode:
             leaves = [solve.as_leaves(x, widen=self._options is not None) for x in self._outputs]
-            value = self._evaluate(leaves)
+            value = self._evaluate(leaves, one_pass)
             self.value, self.stats = value.detach().clone(), dict(getattr(self._loss, "stats", {}))
             if training:
-                if loss_scale is None or refuse_parameters:
-                    solve.refuse_other_leaves(value, leaves)
+                solve.refuse_other_leaves(value, leaves, own_parameters_except)
                 self._cache_gradients(value, leaves, loss_scale)
 
     def surrogate(self, index: int, output: Any, factor: float = 1.0) -> Tensor:
@@ -140,19 +155,29 @@ class TwoPassStep:
     def _read(self, output: Any) -> Output:
         return Output.of(output, self._loss.positional if isinstance(self._loss, Loss) else None)
 
-    def _evaluate(self, leaves: Sequence[Output]) -> Tensor:
+    def _evaluate(self, leaves: Sequence[Output], one_pass: bool) -> Tensor:
         peers = self.peers()
         with self.recording_errors():
             call = solve.merged_call(self._loss, self._outputs, leaves)
-        raise_together(self.error, [peers], CALLER)
-        has_own_term = leaves[0].arguments.get(MICROBATCH_LOSS) is not None
-        given = [name for name, x in leaves[0].arguments.items() if x is not None]
-        handshake(peers, CALLER, terms={"what the model returns": given})
+        given = [
+            name for output in leaves[:1] for name, x in output.arguments.items() if x is not None
+        ]
+        trusts_ranks = one_pass and self._options is not None and not self._options.handshake
+        self._agree(Peers() if trusts_ranks else peers, given)
         value = call() if self._options else self._call_together(call, peers)
-        if has_own_term:
-            gain = 1 if self._sums else peers.size
-            value = value + solve.microbatch_mean(leaves, peers, value, gain)
+        if MICROBATCH_LOSS in given:
+            groups = [peers, *(resolve(group, self.timeout) for group in self._token_groups)]
+            value = value + solve.microbatch_mean(leaves, groups, value, averaged=not self._sums)
         return value
+
+    def _agree(self, peers: Peers, given: Sequence[str | int]) -> None:
+        """One handshake when all is well; a second makes the error when it is not."""
+        figures = {"failed": self.error is not None, "given": zlib.crc32(repr(given).encode())}
+        table = handshake(peers, CALLER, figures=figures)
+        if any(table["failed"]):
+            raise_together(self.error, [peers], CALLER)
+        if len(set(table["given"])) > 1:
+            handshake(peers, CALLER, terms={"what the model returns": given})
 
     def _call_together(self, call: Callable[[], Tensor], peers: Peers) -> Tensor:
         """Unlike an mpcl loss, a plain callable can fail on one rank alone."""

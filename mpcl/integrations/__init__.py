@@ -1,1 +1,11 @@
-"""Thin adapters, one per framework. Import the one that you use."""
+"""Thin adapters, one per framework. Each is imported when it is first used."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Lets `mpcl.integrations.megatron` be written after a bare `import mpcl`."""
+    if name in ("deepspeed", "gradcache", "megatron", "nemo", "open_clip"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -294,3 +294,27 @@ def test_no_graph_outlives_its_chunk():
         return Saved.peak
 
     assert most_saved_tensors(40) == most_saved_tensors(4) > 0
+
+
+def test_a_cache_that_is_filled_on_first_use_survives():
+    def forward(self, x):
+        if not self.filled:
+            self.table[:], self.filled = torch.arange(1.0, 3.0), 2
+        return self.tower(x) * self.table + self.expanded, x, 1.0
+
+    model = Function(forward, tower=nn.Linear(2, 2))
+    model.register_buffer("table", torch.zeros(2), persistent=False)
+    model.register_buffer("expanded", torch.ones(1).expand(2))
+    model.filled = 0
+    mpcl.cached_backward(model, mpcl.ClipLoss(), torch.randn(6, 2).split(3))
+    assert model.table.tolist() == [1, 2]
+
+
+def test_an_iterator_that_reuses_its_tensors():
+    model, rows = (
+        Function(lambda self, x: (self.tower(x), x, 1.0), tower=nn.Linear(2, 2)),
+        torch.randn(6, 2),
+    )
+    staging = torch.empty(2, 2)
+    value = mpcl.cached_backward(model, mpcl.ClipLoss(), map(staging.copy_, rows.split(2)))
+    assert_equal(value, mpcl.ClipLoss()(*model(rows)), 1e-6)

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 import torch
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -130,6 +131,10 @@ def test_a_parameter_that_ddp_would_not_reduce_is_refused():
         model = Function(lambda self, x: self.tower(x), tower=nn.Linear(2, 2), loss=Scaled(2, 1))
         with pytest.raises(ValueError, match="Make it part of the model, and return it"):
             mpcl.cached_backward(DDP(model), model.loss, [torch.ones(1, 2)])
+        with pytest.raises(ValueError, match="Make it part of the model, and return it"):
+            mpcl.cached_backward(DDP(model), lambda parts: model.loss(parts), [torch.ones(1, 2)])
+        with pytest.raises(ValueError, match="composable replicate"):
+            mpcl.cached_backward(replicate(nn.Linear(2, 2)), sum, [torch.ones(1, 2)])
 
     run_ranks(2, work)
 
@@ -147,6 +152,7 @@ ECHO = Function(lambda _, *output: output)
         ({"chunks": [(X, X, 1.0), (X[:, :2], X, 1.0)]}, "cannot be joined"),
         ({"loss": lambda a, b, scale: a[0]}, "one-element tensor"),
         ({"loss": lambda a, b, scale: a[0].sum().detach()}, "has no gradient"),
+        ({"loss": mpcl.image_text_contrastive_loss}, r"Use mpcl.ClipLoss\(\) with"),
         ({"loss": mpcl.ClipLoss}, r"ClipLoss\(\)"),
         ({"replay_tolerance": -1}, "replay_tolerance must be"),
     ],

@@ -8,7 +8,7 @@ import torch
 from deepspeed import PipelineEngine
 from torch import Tensor
 
-from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
+from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep, copy_batch
 from mpcl.cache.replay_check import check_tolerance
 from mpcl.cache.step import CALLER
 from mpcl.comm import gather_objects, raise_together, resolve
@@ -112,7 +112,7 @@ class PipelineLoss:
             # A failed stage's stand-ins must not reach a loss that has a state.
             step.raise_errors(axes(engine))
             if engine.is_last_stage():
-                step.solve(training=training, loss_scale=loss_scale(engine), refuse_parameters=True)
+                step.solve(training=training, loss_scale=loss_scale(engine))
             step.raise_errors(axes(engine))
             if training:
                 self._stage.replay()
@@ -172,8 +172,9 @@ def _read(engine: PipelineEngine, source: Any, count: int) -> list[Any]:
         raise ValueError("data_iter is None. The first and the last stage each need an iterator.")
     if source is not None and not isinstance(source, Iterator):
         raise ValueError(f"data_iter is a {type(source).__name__}. Pass iter() of it, made once.")
-    batches = [None] * count if source is None else list(islice(source, count))
-    return list(map(engine.batch_fn, batches)) if engine.batch_fn else batches
+    batches = [None] * count if source is None else islice(source, count)
+    # The source may yield the same tensors each time, filled anew.
+    return [copy_batch(engine.batch_fn(batch) if engine.batch_fn else batch) for batch in batches]
 
 
 def _count_every_stage_in_the_norm(engine: PipelineEngine) -> None:

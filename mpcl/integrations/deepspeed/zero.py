@@ -70,7 +70,7 @@ class _ZeroRunner(ChunkRunner):
             raise
 
     def solve(self) -> None:
-        self.step.solve(loss_scale=loss_scale(self._engine), refuse_parameters=True)
+        self.step.solve(loss_scale=loss_scale(self._engine))
 
     @contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:

@@ -1,17 +1,12 @@
 """Records what the first pass reads and draws, and gives the second pass the same."""
 
-import copy
-import dataclasses
 from collections import deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from megatron.core.tensor_parallel import random as megatron_random
-from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from mpcl.cache import RandomState, TwoPassStep
+from mpcl.cache import RandomState, TwoPassStep, copy_batch
 from mpcl.errors import ReplayError
 
 
@@ -49,8 +44,8 @@ class Tape:
         self._given += 1
         if self._keeps:
             # The source may have drawn random numbers, and may reuse its tensors.
-            self._recorded.append((_copy(self._batch), random_state()))
-        return _copy(self._batch)
+            self._recorded.append((copy_batch(self._batch), random_state()))
+        return copy_batch(self._batch)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._source, name)
@@ -79,27 +74,3 @@ class Tape:
         batch, generators = self._recorded.popleft()
         generators.restore()
         return batch
-
-
-def _copy(batch: Any) -> Any:
-    """A batch that forward_step may change. `deepcopy` would copy all that a slice was cut from."""
-    return pytree.tree_map(_copy_leaf, batch)
-
-
-def _copy_leaf(item: Any) -> Any:
-    if isinstance(item, Tensor):
-        if item.is_cpu and torch.cuda.is_initialized() and item.is_pinned():
-            return torch.empty_like(item, pin_memory=True).copy_(item)
-        with torch.enable_grad():
-            return item.clone()
-    if isinstance(item, MutableMapping):
-        duplicate = copy.copy(item)
-        for key, value in item.items():
-            duplicate[key] = _copy(value)
-        return duplicate
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        instance = copy.copy(item)
-        for field in dataclasses.fields(item):
-            object.__setattr__(instance, field.name, _copy(getattr(item, field.name)))
-        return instance
-    return copy.copy(item) if hasattr(item, "__array__") else item

@@ -64,6 +64,8 @@ def _has_triton() -> bool:
 def _failure(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         return disagreement(_triton_kernel(), device, dtype)
+    except torch.OutOfMemoryError:  # says nothing of Triton, so it must not be remembered
+        raise
     except Exception as error:  # a compiler, a driver or a missing header may raise anything
         last_line = str(error).strip().rpartition("\n")[2]
         return f"Triton failed with {type(error).__name__}: {last_line}"

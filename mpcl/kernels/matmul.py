@@ -6,7 +6,7 @@ runs, and a resumed job would then not repeat the original bit for bit.
 
 import functools
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,6 +33,7 @@ class Route:
         return torch.mm(a.to(out.dtype), b.to(out.dtype).T, out=out)
 
     def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
+        """`gradient` may be overwritten."""
         if sinks.a is not None:
             self._add_product(sinks.a, gradient, b.to(gradient.dtype))
         if sinks.b is not None:
@@ -75,7 +76,9 @@ class HalfRoute(Route):
         return _half_product(a, b.T)
 
     def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
-        backpropagate_float16(*_as_float16(gradient), a, b, sinks)
+        narrow, unit = _as_float16(gradient)
+        lost = gradient.addcmul_(narrow, unit, value=-1)
+        backpropagate_float16(narrow, unit, (lost.sum(1), lost.sum(0)), a, b, sinks)
 
 
 ROUTES = {route.name: route for route in (Route, OneDnnRoute, HalfRoute)}
@@ -86,7 +89,7 @@ def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
     route = Route
     if _forced:
         route = _forced[-1]
-    elif device.type == "cuda":
+    elif device.type == "cuda" and dtype in HALF_DTYPES and _half_works(device, dtype):
         route = HalfRoute
     elif device.type == "cpu" and "AuthenticAMD" in processor():
         route = OneDnnRoute if torch.backends.mkldnn.enabled else Route
@@ -104,15 +107,19 @@ def forced_route(name: str) -> Iterator[None]:
 
 
 def backpropagate_float16(
-    gradient: Tensor, unit: Tensor, a: Tensor, b: Tensor, sinks: Sinks
+    gradient: Tensor, unit: Tensor, lost: Sequence[Tensor], a: Tensor, b: Tensor, sinks: Sinks
 ) -> None:
     """Backpropagate `gradient * unit`, a float16 matrix and its float32 scale.
 
-    Features in bfloat16 are converted, since a bfloat16 gradient would not do: a row of it sums to
-    about zero and cancels what the features have in common, which magnifies its rounding errors.
+    A row of the gradient sums to about zero and cancels what the features have in common, which
+    magnifies its rounding errors. So it is never bfloat16, and bfloat16 features are converted.
+    And `lost`, what rounding took from each row's and each column's sum, goes to the mean feature.
     """
-    for sink, matrix, features in ((sinks.a, gradient, b), (sinks.b, gradient.T, a)):
+    for sink, matrix, features, rest in zip(
+        sinks, (gradient, gradient.T), (b, a), lost, strict=True
+    ):
         if sink is not None:
+            sink.addr_(rest, features.mean(0, dtype=torch.float32))
             features, feature_unit = _as_float16(features)
             sink.addcmul_(_half_product(matrix, features), unit * feature_unit)
 
@@ -166,3 +173,17 @@ def _onednn_works() -> bool:
             return torch.equal(_linear(x, x), x @ x.T)
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+@functools.cache
+def _half_works(device: torch.device, dtype: torch.dtype) -> bool:
+    """Older GPUs, and older torches on ROCm, have no float32 result from half precision."""
+    try:
+        for operand in (dtype, torch.float16):
+            x = torch.zeros(8, 8, dtype=operand, device=device)
+            _half_product(x, x)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True

@@ -22,6 +22,7 @@ from mpcl.kernels.torch_kernel import TorchKernel
 _ROWS, _COLUMNS, _WIDTH = 141, 267, 264
 # Loose enough for a user's choice of TF32. A miscompiled kernel is off by far more.
 _TOLERANCE = 5e-3
+_FAINT = -30.0
 
 
 def disagreement(kernel: type[Kernel], device: torch.device, dtype: torch.dtype) -> str | None:
@@ -77,10 +78,15 @@ def results(kernel_type: type[Kernel], block: Block, is_general: bool) -> dict[s
     for name, sums in (("row sums", rows), ("column sums", columns)):
         found[name] = torch.where(sums.total > 0, sums.peak + sums.total.log(), 0)
 
-    # The faint gradient is too small for a float16 slab's first guess of its unit.
-    for name, faint in (("softmax", 0.0), ("faint", -30.0)):
-        owned = found["owned logits"].cos() * math.exp(faint)
-        both = slopes(rows, faint), slopes(columns, faint)
-        kernel.softmax_gradients(block, *both, owned, -2.0, new_sinks(name))
+    owned, both = found["owned logits"].cos(), (slopes(rows, 0.0), slopes(columns, 0.0))
+    kernel.softmax_gradients(block, *both, owned, -2.0, new_sinks("softmax"))
     found["sigmoid sums"] = kernel.sigmoid(block, -like, Tally(), new_sinks("sigmoid"))
+
+    # As retrieval calls it, and too faint for a float16 slab's first guess of its unit.
+    block, rows = replace(block, drop_matches=True), ExpSums.of_nothing(m, like)
+    kernel.softmax_sums(block, rows, None, Tally())
+    found["one-way sums"] = rows.total * rows.peak.exp()
+    faint = slopes(rows, _FAINT)._replace(offset=None)
+    kernel.softmax_gradients(block, faint, None, owned * math.exp(_FAINT), 0.0, new_sinks("faint"))
+    found["losses without a gradient"] = kernel.sigmoid(block, -like, Tally(), None)
     return found

@@ -155,7 +155,7 @@ class _Launcher:
         a, b, config = self._block.a[rows], self._block.b[columns], self._config
         row_tiles, column_tiles = -(-len(a) // config.HEIGHT), -(-len(b) // config.LENGTH)
         height, length = row_tiles * config.HEIGHT, column_tiles * config.LENGTH
-        like, planes = self._block.scale, 6 if self._tallies else 2 * (self._epilogue == SUMS)
+        like, planes = self._block.scale, 6 if self._tallies else 2
         slab_dtype = torch.float32 if a.dtype == torch.float32 else torch.float16
         outputs = {
             "row_parts": like.new_empty(planes, column_tiles, height),
@@ -175,14 +175,15 @@ class _Launcher:
         arguments |= {"left": columns.start, "right": columns.stop}
         _launch(row_tiles * column_tiles, arguments | {"is_retry": 0})
 
+        parts = outputs["row_parts"][..., : len(a)], outputs["column_parts"][..., : len(b)]
         if sinks is not None:
             gradient = outputs["slab"][: len(a), : len(b)]
             if slab_dtype == torch.float32:
                 Route().backpropagate(gradient, a, b, sinks)
             else:
                 _launch(row_tiles * column_tiles, arguments | {"is_retry": 1})
-                backpropagate_float16(gradient, outputs["extent"][1], a, b, sinks)
-        parts = outputs["row_parts"][..., : len(a)], outputs["column_parts"][..., : len(b)]
+                lost = [planes[0].sum(0) for planes in parts]
+                backpropagate_float16(gradient, outputs["extent"][1], lost, a, b, sinks)
         return _Span(rows, columns, *parts, outputs["tile_sums"])
 
     def _add_to_tally(self, span: _Span) -> None:

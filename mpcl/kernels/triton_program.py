@@ -45,7 +45,8 @@ def tile_program(
 
     `owned` takes the owned entries' logits, or under SLOPES gives their gradients. A float16 slab
     holds G / extent[1]. Its first launch guesses that unit and records the largest |G| in
-    extent[0]. A retry ends at once if the guess was good, and otherwise fits the unit.
+    extent[0]. A retry ends at once if the guess was good, and otherwise fits the unit. The
+    first plane of the parts then takes what rounding to float16 lost.
     """
     IS_NARROW: tl.constexpr = EPILOGUE != SUMS and slab.dtype.element_ty == tl.float16
     unit = tl.full((), 2.0**-14, tl.float32)
@@ -138,7 +139,11 @@ def tile_program(
         if has_slab:
             if IS_NARROW:
                 _record(extent, gradient, unit, is_retry)
-                gradient = tl.clamp(gradient * (1 / unit), -65504.0, 65504.0)
+                scaled = tl.clamp(gradient * (1 / unit), -65504.0, 65504.0)
+                lost = scaled - scaled.to(tl.float16).to(tl.float32)
+                tl.store(row_parts, tl.sum(lost, 1) * unit)
+                tl.store(column_parts, tl.sum(lost, 0) * unit)
+                gradient = scaled
             entries = slab + rows[:, None] * padded_columns + columns[None, :]
             tl.store(entries, gradient.to(slab.dtype.element_ty))
 

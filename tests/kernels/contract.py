@@ -41,6 +41,14 @@ def pairs(rows, width, common=0.0, alike=0.3):
     return [F.normalize(common**0.5 * centre + (1 - common) ** 0.5 * x) for x in (first, second)]
 
 
+def untrained_batch(twins=False):
+    """Every positive's entry of the gradient is near -2 + 2/N, so all round the same way."""
+    batch = batch_of("ClipLoss", *pairs(150, 64, common=0.99, alike=0.0), 14.25)
+    if twins:
+        batch.arguments["image_ids"] = torch.arange(150) // 2
+    return batch
+
+
 class Contract:
     backend = "torch"
     device = CPU
@@ -132,6 +140,16 @@ class Contract:
         found, (_, expected) = self.run(batch, dtype), batch.dense(dtype)
         for name in expected:
             assert_equal(found[name], expected[name], 3e-3, name)
+
+    @pytest.mark.parametrize("twins", [False, True])
+    @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+    def test_equal_entries_of_the_gradient_do_not_round_into_a_bias(self, dtype, twins):
+        batch = untrained_batch(twins)
+        found, (_, expected) = self.run(batch, dtype, factor=64.0), batch.dense(dtype)
+        for name, gradient in expected.items():
+            # The scale's gradient is a sum near 0, of which float32 itself keeps only this much.
+            tolerance = 2e-2 if name == "logit_scale" else GRADIENT_TOLERANCE[dtype]
+            assert_equal(found[name], 64 * gradient, tolerance, name)
 
     @every_loss
     @every_dtype

@@ -33,7 +33,10 @@ class DenseKernel:
         logits, places, matches, kept = first_pass(block, bias, tally)
         y, counts = torch.where((places >= 0) | matches, 1, -1), kept | (places >= 0)
         gradient = -y * (-y * logits).sigmoid() * counts
-        backpropagate(block, gradient, sinks)
+        if sinks is None:
+            gradient.zero_()
+        else:
+            backpropagate(block, gradient, sinks)
         return torch.stack([-(F.logsigmoid(y * logits) * counts).sum(), gradient.sum()])
 
 

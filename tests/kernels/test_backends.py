@@ -86,3 +86,15 @@ def test_a_nan_fails_the_trial():
             return super().sigmoid(*arguments) * torch.nan
 
     assert "sigmoid sums" in trial.disagreement(NanKernel, CPU, torch.float32)
+
+
+def test_running_out_of_memory_is_not_held_against_triton(offer):
+    class StarvedKernel(TorchKernel):
+        def sigmoid(self, *_):
+            raise torch.OutOfMemoryError
+
+    offer(StarvedKernel)
+    with pytest.raises(torch.OutOfMemoryError):
+        choose_kernel("auto", CPU, torch.float32)
+    offer(TorchKernel)
+    assert choose_kernel("triton", CPU, torch.float32) is TorchKernel

@@ -13,10 +13,11 @@ from mpcl.kernels import (
     matmul,
     shortcuts,
     torch_kernel,
+    trial,
 )
 from tests.harness.batches import make_batch
 from tests.harness.compare import relative_error
-from tests.kernels.contract import CPU, Contract, batch_of, pairs
+from tests.kernels.contract import CPU, Contract, untrained_batch
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -38,12 +39,32 @@ class TestSmallTilesWithShortcuts(Contract):
         monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
 
 
-def test_a_bfloat16_slab_would_fail_the_common_component_test(monkeypatch):
-    monkeypatch.setattr(matmul, "_as_float16", lambda x: (x.bfloat16(), torch.ones(())))
-    batch = batch_of("RetrievalLoss", *pairs(256, 64, common=0.9), 100.0)
+def test_dropping_what_rounding_lost_would_bias_the_scale(monkeypatch):
+    exact = matmul.backpropagate_float16
+
+    def careless(gradient, unit, lost, *rest):
+        exact(gradient, unit, [0 * x for x in lost], *rest)
+
+    monkeypatch.setattr(matmul, "backpropagate_float16", careless)
+    batch = untrained_batch()
     with forced_route("half"):
-        found = Contract().run(batch, torch.bfloat16)["queries"]
-    assert relative_error(found, batch.dense(torch.bfloat16)[1]["queries"]) > 3e-3
+        found = Contract().run(batch, torch.bfloat16)["logit_scale"]
+    assert relative_error(found, batch.dense(torch.bfloat16)[1]["logit_scale"]) > 0.1
+
+
+def test_a_device_without_half_precision_products_is_noticed(monkeypatch):
+    assert matmul._half_works.__wrapped__(CPU, torch.bfloat16)
+    monkeypatch.setattr(matmul, "_half_product", lambda x, _: torch.mm(x, x.float()))
+    assert not matmul._half_works.__wrapped__(CPU, torch.bfloat16)
+    monkeypatch.setattr(matmul, "_half_works", lambda *_: False)
+    assert choose_route(torch.device("cuda"), torch.bfloat16).name == "mm"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_half_route_never_reads_a_value(dtype):
+    block = trial.sample_block(True, dtype, torch.device("meta"))  # where a read would raise
+    with forced_route("half"):
+        assert all(x.is_meta for x in trial.results(torch_kernel.TorchKernel, block, True).values())
 
 
 @pytest.mark.parametrize(
@@ -59,6 +80,7 @@ def test_a_bfloat16_slab_would_fail_the_common_component_test(monkeypatch):
 )
 def test_the_route_follows_a_fixed_rule(monkeypatch, vendor, device, dtype, route):
     monkeypatch.setattr(matmul, "processor", lambda: f"vendor_id\t: {vendor}")
+    monkeypatch.setattr(matmul, "_half_works", lambda *_: device == "cuda")
     assert choose_route(torch.device(device), dtype).name == route
 
 

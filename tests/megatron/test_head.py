@@ -29,6 +29,15 @@ def test_the_head_pools_real_tokens_projects_and_normalises():
     assert head(images, texts)[2].item() == pytest.approx(100)
 
 
+def test_a_scale_over_its_limit_can_fall_but_not_rise():
+    head = ContrastiveHead(make_config(), [8], 4)
+    head.logits.log_scale.data.fill_(4.7)
+    for sign, expected in ((1, 100), (-1, 0)):
+        _, scale = head(torch.ones(1, 1, 8))
+        (gradient,) = torch.autograd.grad(sign * scale.sum(), head.logits.log_scale)
+        assert gradient.item() == pytest.approx(expected)
+
+
 def test_a_shared_projection_serves_towers_of_different_rows():
     head = ContrastiveHead(make_config(), [8, 8], 4, share_projection=True)
     passages = torch.randn(3, 6, 8)

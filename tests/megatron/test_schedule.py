@@ -148,30 +148,39 @@ def test_evaluation_gives_the_loss_and_its_stats_and_changes_nothing():
     PP2_DP2.run(work)
 
 
-def test_a_microbatch_loss_is_averaged_over_all_tokens():
-    def captioning(output, batch):
-        return (output[1].sum(1).square() * batch["mask"].sum(1)).sum(), batch["mask"].sum()
+@pytest.mark.parametrize(
+    ("setup", "is_split"),
+    [(PP2_DP2, False), (Setup(cp=2, dp=2), True), (Setup(cp=2), False)],
+    ids=["PP2×DP2", "CP2×DP2, each rank's own tokens", "CP2, all tokens on both"],
+)
+def test_a_microbatch_loss_is_averaged_over_all_tokens(setup, is_split):
+    def captioning(output, batch, shard=slice(None)):
+        real = batch["mask"][:, shard]
+        return (output[1][:, :1] * batch["b"][shard, :, 0].T * real).square().sum(), real.sum()
 
     def dense(outputs, batches):
         sums, counts = zip(*map(captioning, outputs, batches), strict=True)
         return SIGLIP.dense()(**whole_batch(SIGLIP, outputs, batches)) + sum(sums) / sum(counts)
 
-    def forward_step(data_iterator, model):
-        batch = next(data_iterator)
-        return (
-            model(batch),
-            lambda output: (
-                SIGLIP.arguments(*output, batch["ids"])
-                | {"microbatch_loss": captioning(output, batch)}
-            ),
-        )
-
     def work(cluster):
+        first = 4 * cluster.groups.cp.rank()
+        shard = slice(first, first + 4) if is_split else slice(None)
+
+        def forward_step(data_iterator, model):
+            batch = next(data_iterator)
+            return (
+                model(batch),
+                lambda output: (
+                    SIGLIP.arguments(*output, batch["ids"])
+                    | {"microbatch_loss": captioning(output, batch, shard)}
+                ),
+            )
+
         for per_token in (False, True):
             job = Job(cluster, SIGLIP, config={"calculate_per_token_loss": per_token})
             assert_exact(job, dense, forward_step_func=forward_step)
 
-    PP2_DP2.run(work)
+    setup.run(work)
 
 
 def test_a_plain_callable_gets_a_list_for_each_argument():

@@ -5,6 +5,7 @@ import dataclasses
 import lightning
 import pytest
 import torch
+from lightning.pytorch.trainer import call
 from megatron.core.distributed import DistributedDataParallelConfig
 from nemo.lightning.megatron_parallel import CallbackConnector, MegatronParallel, MegatronStep
 
@@ -116,6 +117,26 @@ def test_the_reductions_alone_span_the_data_parallel_group(layout):
             job.parallel.teardown_ddp()
 
     SETUPS[layout].run(work)
+
+
+def test_lightnings_checkpoint_on_the_first_stage_holds_swavs_queue():
+    def work(cluster):
+        case = CASES[3]
+        callback, resumed = GlobalBatchCallback(case.loss()), GlobalBatchCallback(case.loss())
+        job = NemoJob(
+            cluster, case, lambda x, batch: case.arguments(*x, None), ClipMegatronLoss(), callback
+        )
+        job.step()
+        trainer = job.model[0].trainer
+        trainer.callbacks, trainer.strategy.model = [callback], job.model[0]
+        checkpoint = {"callbacks": call._call_callbacks_state_dict(trainer)}
+        trainer.callbacks = [resumed]
+        call._call_callbacks_load_state_dict(trainer, checkpoint)
+        assert callback.loss.steps == cluster.is_last and resumed.loss.steps == 1
+        return callback.loss.queue, resumed.loss.queue
+
+    (_, on_the_first_stage), (trained, _) = Setup(pp=2).run(work)
+    assert trained.any() and torch.equal(on_the_first_stage, trained)
 
 
 def test_a_reduction_has_nemos_return_shapes():

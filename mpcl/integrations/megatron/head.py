@@ -123,6 +123,19 @@ class _SumOverSequence(torch.autograd.Function):
         return all_sum(ctx.cp, gradient.clone(memory_format=torch.contiguous_format)), None, None
 
 
+class _AtMost(torch.autograd.Function):
+    """A clamp that, above the limit, keeps a gradient that leads back under it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, limit: float) -> Tensor:
+        ctx.is_over = x > limit
+        return x.clamp(max=limit)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.where(ctx.is_over, gradient.clamp(min=0), gradient), None
+
+
 class _Logits(nn.Module):
     """The scale and bias. Of shape (1,), so that Megatron's optimizers do not decay them."""
 
@@ -133,7 +146,7 @@ class _Logits(nn.Module):
         self._log_limit = math.log(limit)
 
     def forward(self) -> tuple[Tensor, ...]:
-        scale = self.log_scale.clamp(max=self._log_limit).exp()
+        scale = _AtMost.apply(self.log_scale, self._log_limit).exp()
         return (scale,) if self.bias is None else (scale, self.bias.clone())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Logits":

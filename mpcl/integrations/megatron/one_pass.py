@@ -46,13 +46,15 @@ def one_microbatch(
     if schedule and training:
         _refuse_wrong_gradients(schedule["config"], counts_tokens)
         # Megatron multiplies a loss without a count by cp, taking it for one rank's share.
-        factor = 1.0 if counts_tokens else 1 / schedule["pg_collection"].cp.size()
-    group = data_parallel_group(schedule.get("pg_collection"), schedule.get("model"))
-    step = TwoPassStep(loss, group=group, replay_tolerance=None)
+        factor = 1.0 if counts_tokens else 1 / schedule["config"].context_parallel_size
+    given = schedule.get("pg_collection")
+    group = data_parallel_group(given, schedule.get("model"))
+    cp = [] if given is None else [given.cp]
+    step = TwoPassStep(loss, group=group, token_groups=cp, replay_tolerance=None)
     if group is not None:
         refuse_model_parallel_peers(step.peers(), group)
     step.collect(output)
-    step.solve(training=training)
+    step.solve(training=training, one_pass=True)
     step.raise_errors([])
     assert step.value is not None
     return step.value + (step.surrogate(0, output, factor) if training else 0), logged(step)

@@ -74,6 +74,7 @@ class _Run:
         self.step = TwoPassStep(
             loss,
             group=self.groups.dp,
+            token_groups=[self.groups.cp],
             replay_tolerance=replay_tolerance,
             model_dtypes=settings.compute_dtypes(self.config),
         )

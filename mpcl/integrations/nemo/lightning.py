@@ -1,5 +1,6 @@
 """NeMo 2.7's loss reductions, and the callback that makes the whole batch their negatives."""
 
+import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mpcl.cache import LossLike, ReplayTolerance
+from mpcl.comm import all_gather
 from mpcl.extras import MissingExtraError
 from mpcl.integrations.megatron import global_batch_schedule
 from mpcl.integrations.nemo.losses import loss_and_figures
@@ -15,6 +17,7 @@ from mpcl.losses.base import Loss
 
 try:
     from lightning.pytorch import Callback
+    from megatron.core import parallel_state
     from nemo.lightning.megatron_parallel import MegatronLossReduction
 except ModuleNotFoundError as error:
     raise MissingExtraError(
@@ -76,6 +79,15 @@ class GlobalBatchCallback(Callback):
         if not getattr(getattr(step.pl_module, "_trainer", None), "predicting", False):
             step.forward_backward_func = self._forward_backward
 
+    def state_dict(self) -> dict[str, Any]:
+        """SwAV's queue and step count. Every rank calls this, as Lightning's checkpoints do."""
+        state = self.loss.state_dict() if isinstance(self.loss, torch.nn.Module) else {}
+        return _from_the_last_stage(state) if state and parallel_state.is_initialized() else state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if isinstance(self.loss, torch.nn.Module):
+            self.loss.load_state_dict(state_dict)
+
     def _forward_backward(self, *, forward_step_func: Any, **keywords: Any) -> list[Any]:
         def forward_step(*arguments: Any) -> tuple[Any, Any]:
             output, _ = forward_step_func(*arguments)
@@ -83,6 +95,18 @@ class GlobalBatchCallback(Callback):
 
         schedule = global_batch_schedule(self.loss, replay_tolerance=self.replay_tolerance)
         return [_as_nemos(x) for x in schedule(forward_step_func=forward_step, **keywords)]
+
+
+def _from_the_last_stage(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A checkpoint keeps rank 0's callbacks, but only the last stage runs the loss."""
+    group, file = parallel_state.get_pipeline_model_parallel_group(), io.BytesIO()
+    saved = torch.empty(0, dtype=torch.uint8, device="cpu")
+    if group.rank() == group.size() - 1:
+        torch.save(state, file)
+        saved = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    received = all_gather(saved.to(torch.cuda.current_device()), group, grad="none")
+    file = io.BytesIO(received.cpu().numpy().tobytes())
+    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def _as_nemos(figures: Mapping[str, Tensor]) -> dict[str, Tensor]:

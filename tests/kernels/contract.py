@@ -147,8 +147,8 @@ class Contract:
         batch = untrained_batch(twins)
         found, (_, expected) = self.run(batch, dtype, factor=64.0), batch.dense(dtype)
         for name, gradient in expected.items():
-            # The scale's gradient is a sum near 0, of which float32 itself keeps only this much.
-            tolerance = 2e-2 if name == "logit_scale" else GRADIENT_TOLERANCE[dtype]
+            # The scale's gradient is a sum near 0, so it magnifies rounding.
+            tolerance = 5e-3 if name == "logit_scale" else GRADIENT_TOLERANCE[dtype]
             assert_equal(found[name], 64 * gradient, tolerance, name)
 
     @every_loss

@@ -1,10 +1,13 @@
 """A killed job resumes to the weights of one that was never interrupted."""
 
 import json
+import math
 import os
+import random
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -80,18 +83,9 @@ def folders(output):
     return sorted(path.name for path in (output / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [
-        "megatron",
-        "pipeline",
-        "zero3",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("zero1", "zero2")),
-    ],
-)
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
-def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine, precision):
-    overrides = [*ENGINES[engine], *STATEFUL, f"engine.precision={precision}"]
+@pytest.mark.parametrize("engine", ["megatron", "pipeline", "zero2"])
+def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine):
+    overrides = [*ENGINES[engine], *STATEFUL]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     train(whole, *overrides)
 
@@ -106,6 +100,46 @@ def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine, 
     assert exported(broken) == exported(whole)
     assert losses(broken) == losses(whole)
     assert folders(broken) == ["step-00000006"]
+
+
+def kill_anywhere(victim, fraction):
+    """Count a rank's calls over two steps and a save, and kill it that far into the next two."""
+
+    def prepare(rank):
+        steps, calls, deadline, step = 0, 0, math.inf, Job.step
+
+        def watch(*_):
+            nonlocal calls
+            calls += 1
+            if calls > deadline:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def counted_step(*args):
+            nonlocal steps, deadline
+            steps += 1
+            if steps == 2:  # the first is lengthened by imports
+                sys.setprofile(watch)
+            if steps == 4:
+                deadline = calls * (1 + fraction)
+            step(*args)
+
+        if rank == victim:
+            Job.step = counted_step
+
+    return prepare
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["megatron", "pipeline", "zero1", "zero3"])
+def test_one_rank_killed_at_any_moment_in_bfloat16(tmp_path, engine):
+    overrides = [*ENGINES[engine], *STATEFUL, "steps=12", "engine.precision=bf16"]
+    overrides += ["model.image.depth=1", "batch.size=8"]
+    train(tmp_path / "whole", *overrides)
+    ranks, dice = load_config(TINY, overrides).engine.ranks, random.Random(engine)
+    for victim in (0, ranks - 1):
+        run_killed(tmp_path / "broken", overrides, kill_anywhere(victim, dice.random()))
+    assert "resuming from" in train(tmp_path / "broken", *overrides)
+    assert exported(tmp_path / "broken") == exported(tmp_path / "whole")
 
 
 ALONE = [*STATEFUL, "engine.name=zero", "keep_checkpoints=3"]

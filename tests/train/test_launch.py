@@ -41,6 +41,7 @@ def own_blocks(page):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
     (command,) = own_blocks("docs/demo.md")
     printed = run("bash", "-ec", command, cwd=tmp_path)

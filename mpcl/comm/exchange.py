@@ -12,8 +12,8 @@ from mpcl.comm.ring_plan import LANES, Parcel, ring_plan
 from mpcl.comm.rows import gather_rows, sum_rows_home
 
 EXCHANGES = ("auto", "gather", *LANES)
-# "auto" gathers while the gathered blocks fit in this.
-GATHER_BUDGET_BYTES = 128 * 2**20
+# "auto" gathers while the gathered blocks fit in this: only memory speaks against gathering.
+GATHER_BUDGET_BYTES = 2 * 2**30
 
 
 class Part(NamedTuple):

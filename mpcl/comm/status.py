@@ -24,6 +24,7 @@ def raise_together(error: Exception | None, groups: Sequence[Peers], caller: str
                 error = error or _rebuild(*next(report for report in reports if report))
         except errors.RankTimeoutError as timeout:
             error = error or timeout
+            break  # the ranks along the later axes have waited as long, and are giving up too
     if error is not None:
         raise error
 

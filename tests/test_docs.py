@@ -8,17 +8,13 @@ The marker is an HTML comment on the line above the block:
 
 import os
 import re
-import runpy
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 
-from tests.harness.docs import ROOT, blocks
-from tests.harness.ranks import run_ranks
+from tests.harness.docs import ROOT, blocks, run_python
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
 CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
@@ -39,25 +35,6 @@ def test_every_link_to_a_file_leads_to_one():
             assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
 
 
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-def run_script(rank, script, port):
-    dist.barrier()
-    dist.destroy_process_group()
-    if port:
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    else:
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-            del os.environ[name]
-    os.chdir(script.parent)
-    sys.argv = [str(script)]
-    runpy.run_path(str(script), run_name="__main__")
-
-
 @pytest.mark.parametrize(
     "block",
     [
@@ -73,8 +50,7 @@ def run_script(rank, script, port):
 def test_the_block_runs(block, tmp_path):
     if block.language == "python":
         ranks = re.search(r"ranks=(\d+)", block.marker)
-        (script := tmp_path / "block.py").write_text(block.code)
-        run_ranks(int(ranks[1]) if ranks else 1, run_script, script, ranks and free_port())
+        run_python(block.code, tmp_path, ranks and int(ranks[1]))
     else:
         assert block.language in ("bash", "sh")
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

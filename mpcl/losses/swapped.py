@@ -11,12 +11,10 @@ from torch import Tensor, nn
 
 from mpcl.losses.base import Arguments, GlobalLoss
 from mpcl.losses.call import Call, Solution
+from mpcl.losses.cross_entropy import large_empty, swapped_cross_entropy
 from mpcl.losses.inputs import Inputs, describe
 from mpcl.losses.options import Options, positive, whole
 from mpcl.losses.sinkhorn import sinkhorn
-
-# Small enough that a chunk's passes run in a core's cache.
-_CPU_CHUNK_ELEMENTS = 2**17
 
 
 def per_head(name: str, value: Any) -> dict[str, Any]:
@@ -88,6 +86,12 @@ class SwappedPrediction(GlobalLoss):
     def _by_crop(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (self.num_crops, len(rows) // self.num_crops))
 
+    def _assignment_crops(self, scores: Tensor, dtype: torch.dtype) -> Tensor:
+        crops = large_empty(scores, scores[: len(self.crops_for_assign)].shape, dtype)
+        for slot, crop in zip(crops, self.crops_for_assign, strict=True):
+            slot.copy_(scores[crop])
+        return crops
+
     def _predict(
         self,
         call: Call,
@@ -102,10 +106,7 @@ class SwappedPrediction(GlobalLoss):
             call.inputs.row_counts["rows"],
         )
         heads = [self._by_crop(call[name]) for name in names]
-        to_assign = [
-            torch.stack([scores[crop] for crop in self.crops_for_assign]).to(sinkhorn_dtype)
-            for scores in heads
-        ]
+        to_assign = [self._assignment_crops(scores, sinkhorn_dtype) for scores in heads]
         if queued is not None:
             to_assign = [torch.cat(both, dim=1) for both in zip(to_assign, queued, strict=True)]
         if present is not None:
@@ -116,7 +117,7 @@ class SwappedPrediction(GlobalLoss):
         assigned = len(self.crops_for_assign) * len(heads)
         count = max(call.total("rows"), 1) * (self.num_crops - 1) * assigned
         solution = Solution(call.zero, factor=1 / (self.temperature * count))
-        entropy = call.zero
+        entropy, dtype = call.zero, call.zero.dtype
         for name, scores, plan in zip(names, heads, balanced, strict=True):
             assignments = plan[:, :rows]
             if self.options.stats:
@@ -124,42 +125,16 @@ class SwappedPrediction(GlobalLoss):
             if hard is not False:
                 _harden(assignments, call.zero + hard)
             solution.evidence[name.replace("scores", "assignments")] = assignments
-            gradient = call.zero.new_empty(scores.shape) if call.learns_here(name) else None
-            loss = self._cross_entropy(scores, assignments.to(call.zero.dtype), gradient)
+            gradient = large_empty(scores, scores.shape, dtype) if call.learns_here(name) else None
+            loss = swapped_cross_entropy(
+                scores, assignments.to(dtype), self.crops_for_assign, self.temperature, gradient
+            )
             solution.value = solution.value + loss / count
             if gradient is not None:
                 solution.gradients[name] = gradient.flatten(0, 1)
         if self.options.stats:
             solution.stats["assignment_entropy"] = (entropy, rows * assigned)
         return solution
-
-    def _cross_entropy(
-        self, scores: Tensor, assignments: Tensor, gradient: Tensor | None
-    ) -> Tensor:
-        """Σ -Q · logsoftmax(scores / τ), with one softmax per crop against its summed targets.
-
-        `gradient` [C, B, K] gets the derivative by scores / τ.
-        """
-        _, rows, prototypes = scores.shape
-        height = max(_CPU_CHUNK_ELEMENTS // prototypes if scores.is_cpu else rows, 1)
-        terms = [assignments.new_zeros(())]
-        for top in range(0, rows, height):
-            span = slice(top, top + height)
-            every_target = assignments[:, span].sum(0).neg_()
-            work = torch.empty_like(every_target)
-            for crop in range(self.num_crops):
-                targets, minus_target = len(assignments), every_target
-                if crop in self.crops_for_assign:
-                    own = assignments[self.crops_for_assign.index(crop), span]
-                    targets, minus_target = targets - 1, every_target + own
-                x = scores[crop, span].to(work.dtype)
-                logits = torch.sub(x, x.amax(1, keepdim=True), out=work).mul_(1 / self.temperature)
-                linear = minus_target.view(-1).dot(logits.view(-1))
-                sums = logits.exp_().sum(1, keepdim=True)
-                terms.append(linear.add_(sums.log().sum(), alpha=targets))
-                if gradient is not None:
-                    torch.addcmul(minus_target, work, targets / sums, out=gradient[crop, span])
-        return torch.stack(terms).sum()
 
 
 def _harden(assignments: Tensor, hard: Tensor) -> None:

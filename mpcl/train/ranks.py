@@ -64,7 +64,7 @@ def gather_bytes(data: bytes, group: Any = None) -> list[bytes]:
     group = group or dist.group.WORLD
     device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
     mine = torch.frombuffer(bytearray(len(data).to_bytes(8) + data), dtype=torch.uint8)
-    joint = io.BytesIO(mpcl.all_gather(mine.to(device), group).cpu().numpy())
+    joint = io.BytesIO(mpcl.all_gather(mine.to(device), group).cpu().numpy().data)
     return [joint.read(int.from_bytes(joint.read(8))) for _ in range(dist.get_world_size(group))]
 
 

@@ -53,9 +53,7 @@ def kill_at(owner, name, call, after=None):
 
 def half_a_file(save, state, file, **options):
     save(state, file, **options)
-    if hasattr(file, "flush"):
-        file.flush()
-    os.truncate(getattr(file, "name", file), 100)
+    os.truncate(file, 100)
 
 
 def kill_while_removing_a_checkpoint(rank):

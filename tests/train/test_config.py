@@ -140,7 +140,7 @@ def test_the_rate_warms_up_and_decays(load):
 
 
 def test_the_docs_list_every_key():
-    keys = [key for key in dotted_keys(Config) if not key.startswith("data.")]
+    keys = [key for key in dotted_keys(Config) if key.split(".")[0] != "data"]
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
     assert leaves <= {key for row in rows for key in re.findall("`(.*?)`", row)}

@@ -29,6 +29,10 @@ def test_every_block_has_a_marker():
             assert re.fullmatch(r"needs a cluster|run(:( ranks=\d+)?( slow)?)?", marker), where
 
 
+def test_no_page_holds_a_placeholder():
+    assert not [page for page in PAGES if re.search("@@|TODO", (ROOT / page).read_text())]
+
+
 def test_every_link_to_a_file_leads_to_one():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text()):

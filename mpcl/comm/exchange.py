@@ -12,8 +12,9 @@ from mpcl.comm.ring_plan import LANES, Parcel, ring_plan
 from mpcl.comm.rows import gather_rows, sum_rows_home
 
 EXCHANGES = ("auto", "gather", *LANES)
-# "auto" gathers while the gathered blocks fit in this: only memory speaks against gathering.
-GATHER_BUDGET_BYTES = 2 * 2**30
+# "auto" gathers while the gathered blocks fit in these. On a GPU only memory speaks against it.
+# On a CPU a block costs nothing to launch, so a ring soon wins by overlapping its transfers.
+GATHER_BUDGET_BYTES, CPU_GATHER_BUDGET_BYTES = 2 * 2**30, 8 * 2**20
 
 
 class Part(NamedTuple):
@@ -48,7 +49,9 @@ def open_exchange(kind: str, peers: Peers, block: Mapping[str, Part]) -> Exchang
             peers.size * max(counts) * rows.shape[1:].numel() * rows.element_size()
             for rows, counts in block.values()
         )
-        kind = "gather" if gathered_bytes <= GATHER_BUDGET_BYTES else "bidir"
+        on_cpu = all(part.rows.is_cpu for part in block.values())
+        budget = CPU_GATHER_BUDGET_BYTES if on_cpu else GATHER_BUDGET_BYTES
+        kind = "gather" if gathered_bytes <= budget else "bidir"
     return _Gather(peers, block) if kind == "gather" else _Ring(peers, block, LANES[kind])
 
 

@@ -11,8 +11,8 @@ from mpcl.kernels.interface import Block, ExpSums, Sinks, Slopes, Tally, compute
 from mpcl.kernels.matmul import choose_route
 from mpcl.kernels.tile import Tile
 
-# A CPU's tile stays in its cache. A GPU's must outlast the launch of each kernel on it.
-_CPU_TILE_SIDE, _ACCELERATOR_TILE_SIDE = 1024, 4096
+# A CPU's tile gives matmuls near their peak in 9 MiB. A GPU's must outlast each launch on it.
+_CPU_TILE_SIDE, _ACCELERATOR_TILE_SIDE = 1536, 4096
 # If all of a call's logits fit in this, the second pass reuses them and saves a matmul.
 _KEPT_TILES_BYTES = 32 * 2**20
 # Below this many entries, a shortcut's check costs more than the shortcut saves.

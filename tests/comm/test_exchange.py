@@ -66,7 +66,7 @@ def test_the_next_transfer_starts_before_the_visit():
 def test_auto_gathers_only_within_its_budget():
     def work(rank):
         block, visit_counts = tagged_block(rank, [2, 4]), []
-        for exchange.GATHER_BUDGET_BYTES in (2 * 4 * 24, 2 * 4 * 24 - 1):
+        for exchange.CPU_GATHER_BUDGET_BYTES in (2 * 4 * 24, 2 * 4 * 24 - 1):
             visit_counts.append(len(list(open_exchange("auto", resolve(None), block).visits())))
         assert visit_counts == [1, 3]
 

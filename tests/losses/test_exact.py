@@ -65,7 +65,7 @@ def test_any_input_may_be_frozen_on_some_ranks_or_all():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 def test_batches_of_several_tiles(dtype):
-    for batch in every_option([1100], width=3, run=1):
+    for batch in every_option([1600], width=3, run=1):
         # In float32 an argmax or a margin may fall the other way among this many entries.
         if dtype == torch.float64 or not {"hard", "margin"} & set(batch.options):
             batch.check(dtype=dtype)

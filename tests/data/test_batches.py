@@ -13,6 +13,7 @@ import torch
 from mpcl.train.data import DataError, HashedWords, split_batch
 from mpcl.train.data.order import permute
 from mpcl.train.data.records import stable_id
+from mpcl.train.evaluate import recall
 from tests.data.files import batches, dataset, write_queries, write_shards, write_table, write_tar
 
 SOURCES = {
@@ -100,6 +101,23 @@ def test_shards_start_a_new_pass_in_a_new_layout(tmp_path, caplog):
         batches(SOURCES["table"](tmp_path)).load_state_dict(old.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("write", "unit"),
+    [(write_table, "record"), (lambda folder, count: write_shards(folder, count, 2), "shard")],
+)
+def test_resuming_on_changed_data_warns(tmp_path, caplog, write, unit):
+    old = batches(dataset(write(tmp_path, 3)))
+    next(old)
+    state = old.state_dict()
+    old.load_state_dict(state)
+    new = batches(dataset(write(tmp_path, 5)))
+    new.load_state_dict({key: value for key, value in state.items() if key != "size"})
+    assert not caplog.text
+    new.load_state_dict(state)
+    assert f"had 3 {unit}(s) at the checkpoint and has 5 now" in caplog.text
+    assert len(ids([next(new)])) == 4
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_global_generators_are_untouched(tmp_path, workers):
     def states():
@@ -158,6 +176,31 @@ def test_what_the_task_lacks_is_reported_before_training(tmp_path):
         dataset(write_table(tmp_path, 1).parent)
     with pytest.raises(DataError, match="but retrieval needs"):
         dataset("emoji", "retrieval")
+
+
+def test_evaluation_needs_no_negatives_or_scores(tmp_path):
+    held = tmp_path / "held.jsonl"
+    held.write_text('{"query": "a", "pos": ["b"]}\n{"query": "c", "pos": ["d"], "neg": ["e"]}\n')
+    settings = {"eval": str(held), "hard_negatives": 2, "teacher_scores": True}
+    data = dataset(write_queries(tmp_path, 2), "retrieval", **settings)
+    (batch,) = data.evaluation_batches(rows=3, rank=0, world_size=1)
+    passages = batch["passage_ids"][batch["valid"]]
+    assert passages.tolist() == [[stable_id(text) for text in run] for run in ("bbb", "ded")]
+    # Query a is nearest to d, then b; query c is nearest to d.
+    places = {stable_id("b"): [1.0, 0.0], stable_id("d"): [2.0, 1.0], stable_id("e"): [0.0, 0.0]}
+    keys = torch.tensor([places[i] for i in passages.flatten().tolist()]), passages.flatten()
+    scores = recall((torch.eye(2), batch["query_ids"][:2]), keys, passages[:, 0])
+    assert scores == {"recall@1": 0.5, "recall@5": 1, "recall@10": 1}
+
+
+def test_swav_evaluation_needs_labels_on_both_sides(tmp_path):
+    (tmp_path / "cat").mkdir()
+    table = write_table(tmp_path / "cat", 2)
+    assert dataset(tmp_path, "swav", eval=str(tmp_path)).has_evaluation
+    assert not dataset(table, "swav").has_evaluation
+    for train, held in ((tmp_path, table), (table, tmp_path)):
+        with pytest.raises(DataError, match=r"pairs\.tsv: found no labels"):
+            dataset(train, "swav", eval=str(held))
 
 
 def test_a_file_that_changes_under_the_job_is_noticed(tmp_path):

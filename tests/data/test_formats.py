@@ -95,6 +95,33 @@ def test_quotes_in_captions(run, cell, caption):
     assert [record["title"] for record in records] == [caption, "last"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "filepath,title,license\na.jpg,1984,cc,\nb.jpg,x,,\n",
+        "filepath,title,license\na.jpg,1984\nb.jpg,x\n",
+        "filepath,title,license\na.jpg,1984,cc\nb.jpg,x,,,\n",
+        "filepath,title,license\na.jpg,1984,cc\nfilepath,title\nb.jpg,x\n",
+        "filepath,title,\na.jpg,1984,\nb.jpg,x\n",
+        "filepath,title\na.jpg,1984,\nb.jpg,x\n",
+    ],
+)
+def test_long_and_short_rows_that_leave_no_doubt(run, text):
+    assert [record["title"] for record in run("a.csv", text)] == ["1984", "x"]
+
+
+def test_uneven_rows_do_not_matter_to_a_path_in_the_first_column(run):
+    assert len(run("a.csv", "filepath,title\na.jpg\nb.jpg,x\n", "--no-captions")) == 2
+
+
+@pytest.mark.parametrize("path", ["a.jpg", "img/001"])
+@pytest.mark.parametrize("row", ["{0},{1}\n", "{1},{0}\n", "{0}\t{1}\n", "{1}\t{0}\n"])
+def test_captions_of_several_lines(run, row, path):
+    caption = "a dog, running\nsmall, brown\n1984, or so"
+    text = row.format("filepath", "title") + row.format(path, f'"{caption}"') * 2
+    assert run("a.csv", text) == [{"filepath": path, "title": caption}] * 2
+
+
 def test_table_settings(run):
     content = "image:caption\na.jpg:Café\n".encode("cp1252")
     settings = ["data.image_column=image", "text_column=Caption", "separator=:", "encoding=cp1252"]
@@ -127,6 +154,13 @@ def test_loosely_typed_json(run):
     assert records == [{"query": "1984", "pos": ["cut \ufffd"], "neg": []}]
 
 
+def test_passages_that_only_resemble_ids_or_lists(run):
+    passages = [1984, "[1] Orwell [2]", ["['a', 'b']"], 451]
+    lines = "\n".join(json.dumps({"query": "q", "pos": passage}) for passage in passages)
+    read = [record["pos"] for record in run("a.jsonl", lines)]
+    assert read == [["1984"], ["[1] Orwell [2]"], ["['a', 'b']"], ["451"]]
+
+
 GOOD = json.dumps(QUERY) + "\n\n"
 BROKEN = [
     ("a.csv", "", ": the file is empty"),
@@ -135,6 +169,11 @@ BROKEN = [
     ("a.csv", "filepath,title,Title\n", ":1: two columns are named 'title'"),
     ("a.csv", CSV + "e.jpg,one, two\n", ":6: the row has 3 cell(s), but the header has 2"),
     ("a.csv", CSV + "e.jpg\n", ":6: the row has 1 cell(s)"),
+    ("a.csv", "filepath,title,by\na.jpg,a dog, running,\nb.jpg,x,y\n", ":2: the row has 4 cells"),
+    ("a.tsv", "filepath\ttitle\turl\na.jpg\tx\tu/1\nb.jpg\tu/2\n", ":3: the row has 2 cells"),
+    ("a.tsv", 'title\tfilepath\n"big dog\t1.jpg\npipe 12"\t2.jpg\n', ":2: a quote opens"),
+    ("a.tsv", 'filepath\ttitle\ni/1\t"big dog\ni/2\ta cat\ni/3\tpipe 12"\n', ":2: a quote opens"),
+    ("a.csv", 'filepath,title\ni/1,"big dog\ni/2,pipe 12"\n', ":2: a quote opens"),
     ("a.csv", CSV + ",text\n", ":6: the image's path is empty"),
     ("a.csv", "filepath,title\na.jpg,\n", "'title' is empty in every row"),
     ("a.csv", CSV + 'e.jpg,"open\n', ":6: a quote opens a cell and is not closed"),
@@ -149,6 +188,11 @@ BROKEN = [
     ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query'"),
     ("a.jsonl", '{"query": "a", "query": "b", "pos": "c"}', ":1: the key 'query' appears twice"),
     ("a.jsonl", json.dumps(QUERY | {"pos": []}), ":1: 'pos' is empty"),
+    ("a.jsonl", json.dumps(QUERY | {"pos": ["a", ""]}), ":1: a passage of 'pos' has no text"),
+    ("a.jsonl", json.dumps(QUERY | {"query": " "}), ":1: 'query' has no text"),
+    ("a.jsonl", json.dumps(QUERY | {"pos": "['a', 'b']"}), ":1: 'pos' is a list that was saved"),
+    ("a.jsonl", json.dumps(QUERY | {"neg": "[]"}), ":1: 'neg' is a list that was saved"),
+    ("a.jsonl", json.dumps(QUERY | {"pos": [70], "neg": ["12"]}), "every passage is a whole"),
     ("a.jsonl", json.dumps(QUERY | {"query": None}), ":1: 'query' must be text"),
     ("a.jsonl", json.dumps(QUERY | {"neg_scores": [1]}), ":1: 'neg' has 2 passages, but 1 scores"),
     ("a.jsonl", json.dumps(QUERY | {"pos_scores": [float("nan")]}), ":1: a score of 'pos'"),
@@ -207,6 +251,17 @@ def test_folder_of_images(run, tmp_path):
         {"filepath": "dog/b.JPG", "label": "dog"},
         {"filepath": "top.webp"},
     ]
+
+
+def test_a_folder_of_both_shards_and_images_is_refused(run, tmp_path):
+    write_shards(tmp_path, shards=1, samples=2)
+    (tmp_path / "cat").mkdir()
+    for name in ("000.parquet", "000_stats.json"):  # as img2dataset leaves them
+        (tmp_path / name).touch()
+    assert len(run("")) == 2
+    (tmp_path / "cat/a.png").touch()
+    assert "both tar shards (000.tar) and images (cat/a.png)" in run("")
+    assert len(run("*.tar")) == 2
 
 
 def test_summary_in_an_ascii_locale(tmp_path):

@@ -2,14 +2,14 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.order import IndexedOrder, Order, ShardOrder
-from mpcl.train.data.records import DataError, Indexed, Record, UnreadableError
+from mpcl.train.data.records import DataError, Indexed, Picture, Query, Record, UnreadableError
 from mpcl.train.data.sources import Source, open_source
 from mpcl.train.data.stream import TrainingBatches, prefetch
 from mpcl.train.data.tasks import RECIPES, Batch, Example, Retrieval, Task
@@ -26,17 +26,29 @@ class Dataset:
             raise ValueError(f"the task {task} needs a tokenizer")
         self._config = config
         self._recipe = RECIPES[task](config, tokenizer)
-        self._sources = {"train": self._open(config.train, task)}
+        check = self._recipe.check if isinstance(self._recipe, Retrieval) else None
+        self._sources = {"train": self._open(config.train, task, check)}
         if evaluation := config.eval or ("emoji:eval" if config.train == "emoji" else None):
             self._sources["eval"] = self._open(evaluation, task)
+            if task == "swav":
+                self._check_labels(evaluation, self._sources["eval"])
+                self._check_labels(config.train, self._sources["train"])
 
-    def _open(self, name: str, task: Task) -> Source:
+    def _open(self, name: str, task: Task, check: Callable[[Query], None] | None = None) -> Source:
         recipe = self._recipe
-        check = recipe.check if isinstance(recipe, Retrieval) else None
         source = open_source(name, self._config, captions=task == "image_text", check=check)
         if not recipe.accepts(next(iter(source))):
             raise DataError(f"{name}: found {source.format}, but {task} needs {recipe.needs}")
         return source
+
+    def _check_labels(self, name: str, source: Source) -> None:
+        records = self._evaluation_records(source)
+        if not any(isinstance(record, Picture) and record.label is not None for record in records):
+            raise DataError(
+                f"{name}: found no labels, but SwAV's evaluation compares those of data.eval and "
+                "data.train. Use a subfolder for each class or shards with .cls files, or leave "
+                "data.eval out."
+            )
 
     @property
     def has_evaluation(self) -> bool:

@@ -16,7 +16,7 @@ class ImageFolder(Indexed):
         self._path = path
         # One buffer, since a forked worker copies every page on which it touches a Python object.
         self._names, self._offsets = bytearray(), array("q", [0])
-        for name in _walk(path, "", frozenset()):
+        for name in image_names(path):
             self._names += os.fsencode(name)
             self._offsets.append(len(self._names))
 
@@ -29,7 +29,9 @@ class ImageFolder(Indexed):
         return Picture(str(self._path / name), name, label=label, folder=self._path)
 
 
-def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
+def image_names(
+    folder: Path, prefix: str = "", above: frozenset[Path] = frozenset()
+) -> Iterator[str]:
     """Image names in an order that all ranks share. Links are followed, but not in circles."""
     if (real := folder.resolve()) in above:
         return
@@ -37,6 +39,6 @@ def _walk(folder: Path, prefix: str, above: frozenset[Path]) -> Iterator[str]:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
+            yield from image_names(Path(entry.path), f"{prefix}{entry.name}/", above | {real})
         elif os.path.splitext(entry.name)[1][1:].lower() in SUFFIXES:
             yield prefix + entry.name

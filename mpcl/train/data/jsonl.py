@@ -1,25 +1,33 @@
 """Retrieval data, one query a line, as FlagEmbedding or Tevatron write it."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
-from mpcl.train.data.records import Indexed, Query
+from mpcl.train.data.records import DataError, Indexed, Query
 from mpcl.train.data.text_file import Line, TextFile
 
 _FLOAT32_MAX = 3.4e38
+_PRINTED_LIST = re.compile(r"""\[\s*+(['"{].*['"}]\s*|[\d,\s]*)\]""", re.DOTALL)
 
 
 class JsonLines(Indexed):
     def __init__(self, file: TextFile, check: Callable[[Query], None] | None) -> None:
         self._file = file
         self.format = f"JSON lines of queries and passages ({file.encoding})"
+        has_text = False
         for line in file.lines():
             if line.text.strip():
                 query = self._parse(line)
                 if check:
                     check(query)
                 file.mark(line)
+                has_text = has_text or not "".join(query.positives + query.negatives).isdecimal()
+        if len(file) and not has_text:
+            raise DataError(
+                f"{file.path}: every passage is a whole number. Replace the ids with their texts."
+            )
 
     def __len__(self) -> int:
         return len(self._file)
@@ -77,12 +85,21 @@ def _query(fields: Any, location: str) -> Query:
     (positives, good), (negatives, bad) = (_passages(fields, key) for key in keys)
     if not positives:
         raise ValueError(f"{keys[0]!r} is empty, but a query needs a positive passage")
-    return Query(location, _text(_get(fields, "query"), "query"), positives, negatives, good, bad)
+    if not all(positives):
+        raise ValueError(f"a passage of {keys[0]!r} has no text. Fill it in, or remove it.")
+    if not (text := _text(_get(fields, "query"), "query")):
+        raise ValueError("'query' has no text. Fill it in, or remove the line.")
+    return Query(location, text, positives, negatives, good, bad)
 
 
 def _passages(fields: dict[str, Any], key: str) -> tuple[list[str], list[float] | None]:
+    value = _get(fields, key)
+    if isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
+        raise ValueError(
+            f"{key!r} is a list that was saved as a string: {_brief(value)}. Write a JSON array."
+        )
     texts, own_scores = [], []
-    for passage in _as_list(_get(fields, key)):
+    for passage in _as_list(value):
         if isinstance(passage, dict):
             title = _get(passage, "title")
             parts = ["" if title is None else title, _get(passage, "text")]

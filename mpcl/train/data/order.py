@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
+from typing import ClassVar
 
 import numpy as np
 
@@ -60,10 +61,16 @@ class Order(ABC):
     rank: int
     world_size: int
     seed: int
+    unit: ClassVar[str]
 
     @property
     def workers(self) -> int:
         return max(1, self.recipe.config.workers)
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many units are shuffled. A position means the same only while this stays."""
 
     @abstractmethod
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
@@ -96,6 +103,11 @@ class IndexedOrder(Order):
     """
 
     source: Indexed
+    unit = "record"
+
+    @property
+    def size(self) -> int:
+        return len(self.source)
 
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
         return saved or [[0]]
@@ -132,6 +144,11 @@ class ShardOrder(Order):
     """
 
     source: Shards
+    unit = "shard"
+
+    @property
+    def size(self) -> int:
+        return len(self.source.paths)
 
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
         lanes = self.world_size * self.workers
@@ -165,7 +182,7 @@ class ShardOrder(Order):
         self, lanes: int, lane: int, first_epoch: int, shards_done: int, records_done: int
     ) -> Iterator[tuple[Record | None, Cursor]]:
         """Each record with the cursor after it, and None at the end of each epoch."""
-        count = len(self.source.paths)
+        count = self.size
         # With fewer shards than lanes, the lanes that share a shard take its records in turn.
         turn, sharers = lane // count, len(range(lane % count, lanes, count))
         for epoch in itertools.count(first_epoch):

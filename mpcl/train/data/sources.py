@@ -1,5 +1,6 @@
 """Finds the format of the data that a name stands for."""
 
+import contextlib
 import glob
 import os
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from braceexpand import braceexpand
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
-from mpcl.train.data.folder import ImageFolder
+from mpcl.train.data.folder import ImageFolder, image_names
 from mpcl.train.data.jsonl import JsonLines
 from mpcl.train.data.records import DataError, Indexed, Query
 from mpcl.train.data.shards import Shards, is_shard
@@ -46,8 +47,7 @@ def _open(
         return Emoji("train" if name == "emoji" else "eval")
     path = Path(os.path.expanduser(name))
     if path.is_dir():
-        shards = sorted(file for file in path.iterdir() if is_shard(file))
-        return Shards(shards) if shards else ImageFolder(path)
+        return _open_folder(path)
     if not path.exists():
         return Shards(_expand(name))
     if not path.is_file():
@@ -64,6 +64,20 @@ def _open(
     ):
         return JsonLines(file, check)
     return Table(file, config, captions)
+
+
+def _open_folder(path: Path) -> Source:
+    shards = sorted(file for file in path.iterdir() if is_shard(file))
+    if not shards:
+        return ImageFolder(path)
+    with contextlib.suppress(PermissionError):  # such as a volume's lost+found
+        if image := next(image_names(path), None):
+            raise DataError(
+                f"{path}: the folder has both tar shards ({shards[0].name}) and images ({image}). "
+                f"For the shards, give the pattern {path / '*'}{shards[0].suffix}. "
+                "For the images, move the tar files out."
+            )
+    return Shards(shards)
 
 
 def _expand(name: str) -> list[Path]:

@@ -96,6 +96,7 @@ class TrainingBatches(Iterator[Batch]):
     def state_dict(self) -> dict[str, Any]:
         return {
             "order": type(self._order).__name__,
+            "size": self._order.size,
             "position": [list(cursor) for cursor in self._position],
             "skipped": dict(self._skipped),
         }
@@ -105,6 +106,16 @@ class TrainingBatches(Iterator[Batch]):
             raise DataError(
                 "the checkpoint's data position is for another format than that of data.train. "
                 "Resume with the same data, or start in a new output folder."
+            )
+        # Only a warning: a job must be able to go on after its damaged records are removed.
+        if (saved := state.get("size", self._order.size)) != self._order.size:
+            logger.warning(
+                "data.train has changed: it had %d %s(s) at the checkpoint and has %d now. The job "
+                "goes on in another order, so this epoch may repeat or miss records. Restore the "
+                "data to resume exactly.",
+                saved,
+                self._order.unit,
+                self._order.size,
             )
         self.close()
         self._position = self._order.resume(state["position"])

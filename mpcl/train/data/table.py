@@ -13,6 +13,10 @@ from mpcl.train.data.text_file import Line, TextFile
 
 HEADER_LINES = 100
 _SEPARATORS = "\t,;|"
+_OPEN_QUOTE = (
+    "a quote opens a cell and is not closed before the next row. Close it, or if it belongs to "
+    'the text, write the cell as """text".'
+)
 
 
 class Table(Indexed):
@@ -25,11 +29,16 @@ class Table(Indexed):
         self._columns = [header.index(_plain(name)) for name in wanted]
         self.format = f"a table ({file.encoding}, separated by {self._separator!r})"
         has_text = False
+        lengths: dict[int, int] = {}  # each number of cells, and the first line that has it
         for line in lines:
             cells = self._cells(line, lines)
-            # Files that were joined repeat their header.
-            if any(cells) and not self._is_header(cells, header):
+            if self._is_header(cells, header):  # Files that were joined repeat their header.
+                lengths.clear()
+            elif any(cells):
                 self._check(line, cells)
+                if self._may_be_shifted(cells, header):
+                    lengths.setdefault(len(cells), line.number)
+                    self._check_even(lengths)
                 file.mark(line)
                 has_text = has_text or bool(cells[self._columns[-1]])
         if len(file) and not has_text:
@@ -79,7 +88,7 @@ class Table(Indexed):
         literal = [cell.strip() for cell in line.text.split(self._separator)]
         if '"' not in line.text:
             return literal
-        continued = False
+        continued, taken = False, [line]
 
         def texts() -> Iterator[str]:
             nonlocal continued
@@ -88,6 +97,7 @@ class Table(Indexed):
             for more in following:
                 if self._looks_like_row(more):
                     return
+                taken.append(more)
                 yield more.text
 
         try:
@@ -97,12 +107,10 @@ class Table(Indexed):
                 cause = f"a quoted cell is over the limit of {csv.field_size_limit():,} characters"
                 raise self._file.error(line.number, cause) from None
             if continued:
-                raise self._file.error(
-                    line.number,
-                    "a quote opens a cell and is not closed. Close it, or if it belongs to the "
-                    'text, write the cell as """text".',
-                ) from None
+                raise self._file.error(line.number, _OPEN_QUOTE) from None
             return self._loosely_quoted(line.text)
+        if continued and self._joins_rows(taken, cells):
+            raise self._file.error(line.number, _OPEN_QUOTE)
         return [re.sub(r"\r\n?", "\n", cell.strip()) for cell in cells]
 
     def _loosely_quoted(self, text: str) -> list[str]:
@@ -114,12 +122,41 @@ class Table(Indexed):
 
     def _looks_like_row(self, line: Line) -> bool:
         """Keeps a stray quote from swallowing the rows up to the next one."""
-        cells, image = line.text.split(self._separator), self._columns[0]
-        if len(cells) < self._width:
-            return False
-        stem, _, suffix = cells[image].strip().strip('"').lower().rpartition(".")
+        before = line.text.split(self._separator)[: self._columns[0]]
         # With the path after the caption, a caption's last line also ends like a row.
-        return bool(stem) and suffix in SUFFIXES and not any('"' in c for c in cells[:image])
+        return _has_suffix(self._path_on(line)) and not any('"' in cell for cell in before)
+
+    def _joins_rows(self, lines: list[Line], cells: list[str]) -> bool:
+        """Whether several of one record's lines have something like its path in that column."""
+        own = cells[self._columns[0]].strip() if len(cells) > self._columns[0] else ""
+        paths = [path for line in lines if (path := self._path_on(line))]
+        if _has_suffix(own):
+            paths = [path for path in paths if _has_suffix(path)]
+        elif self._separator != "\t":  # Captions often hold commas, but hardly ever tabs.
+            paths = [path for path in paths if _shape(path) == _shape(own)]
+        return len(paths) > 1
+
+    def _path_on(self, line: Line) -> str:
+        """The image's path if the line were a row of its own, or nothing if it is too short."""
+        cells = line.text.split(self._separator)
+        return cells[self._columns[0]].strip().strip('"') if len(cells) > max(self._columns) else ""
+
+    def _may_be_shifted(self, cells: list[str], header: list[str]) -> bool:
+        """Whether a lost cell or a stray separator could have changed what is read from the row."""
+        unused = max(self._columns) + 1
+        could_lack_one = len(cells) <= self._width and any(header[unused:])
+        return self._columns != [0] and (could_lack_one or any(cells[unused:]))
+
+    def _check_even(self, lengths: dict[int, int]) -> None:
+        """Rows may be shorter than the header or end in separators, if all of them do."""
+        if len(lengths) > 1:
+            usual, odd = sorted(lengths, key=lambda length: length != self._width)
+            raise self._file.error(
+                lengths[odd],
+                f"the row has {odd} cells, but line {lengths[usual]} has {usual}, so its columns "
+                "may have shifted. Give every row the same number of cells, and put one that "
+                f"contains {self._separator!r} in double quotes.",
+            )
 
     def _check(self, line: Line, cells: list[str]) -> None:
         if any(cells[self._width :]) or len(cells) <= max(self._columns):
@@ -141,6 +178,16 @@ def _header_cells(text: str, separator: str) -> list[str]:
         return next(_reader(iter([text]), separator, strict=False), [])
     except csv.Error:
         return []
+
+
+def _has_suffix(path: str) -> bool:
+    stem, _, suffix = path.lower().rpartition(".")
+    return bool(stem) and suffix in SUFFIXES
+
+
+def _shape(path: str) -> list[bool]:
+    """Whether it has folders, digits and spaces, which tells most paths from prose."""
+    return [bool(re.search(kind, path)) for kind in (r"[/\\]", r"\d", r"\s")]
 
 
 def _plain(name: str) -> str:

@@ -129,7 +129,7 @@ class Retrieval(Recipe):
         return isinstance(record, Query)
 
     def check(self, query: Query) -> None:
-        """Runs on every line while the file is indexed, so that no job stops hours later."""
+        """Runs on every training line as it is indexed, so that no job stops hours later."""
         if self.config.hard_negatives and not query.negatives:
             raise DataError(
                 f"{query.location}: the query has no negative passage. "
@@ -146,10 +146,14 @@ class Retrieval(Recipe):
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Query)
-        positive = random.randrange(len(record.positives)) if random else 0
+        if random is None:
+            # Recall counts a repeated passage once, so the positive can fill the empty places.
+            run = 1 + self.config.hard_negatives
+            passages = [record.positives[0], *record.negatives, *record.positives[:1] * run]
+            return {"query": record.text, "passages": passages[:run]}
+        positive = random.randrange(len(record.positives))
         order = list(range(len(record.negatives)))
-        if random:
-            random.shuffle(order)
+        random.shuffle(order)
         # Shapes are fixed, so a query with too few negatives repeats them.
         negatives = [order[i % len(order)] for i in range(self.config.hard_negatives)]
         example: Example = {
@@ -162,8 +166,7 @@ class Retrieval(Recipe):
         return example
 
     def padding(self) -> Example:
-        run = 1 + self.config.hard_negatives
-        return {"query": "", "passages": [""] * run, "scores": [0.0] * run}
+        return {"query": "", "passages": [""] * (1 + self.config.hard_negatives)}
 
     def collate(self, examples: list[Example], training: bool) -> Batch:
         config, queries = self.config, _column(examples, "query")
@@ -171,7 +174,7 @@ class Retrieval(Recipe):
         batch = self._texts("query", queries, config.text_length, config.query_prefix)
         flat = self._texts("passage", passages, config.passage_length, config.passage_prefix)
         batch |= {key: value.unflatten(0, (len(examples), -1)) for key, value in flat.items()}
-        if config.teacher_scores:
+        if training and config.teacher_scores:
             batch["teacher_scores"] = torch.tensor(_column(examples, "scores"), dtype=torch.float32)
         return batch
 

@@ -19,7 +19,11 @@ if [[ -n ${ENV_FILE:-} ]]; then
     line=${line#export }
     [[ -z $line || $line == \#* ]] && continue
     [[ $line =~ ^[A-Za-z_][A-Za-z0-9_]*= ]] || fail "$ENV_FILE:$number: expected NAME=value"
-    [[ $line =~ ^[^=]*=(\".*\"|\'.*\')$ ]] && line=${line%%=*}=${BASH_REMATCH[1]:1:-1}
+    if [[ $line =~ ^[^=]*=(\"[^\"]*\"|\'[^\']*\')[[:space:]]+# || $line =~ ^[^=]*=(\".*\"|\'.*\')$ ]]; then
+      line=${line%%=*}=${BASH_REMATCH[1]:1:-1}
+    else
+      read -r line <<<"${line%%[[:space:]]#*}" # without the comment and the spaces before it
+    fi
     variables+=("$line")
   done <"$ENV_FILE"
 fi

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -13,6 +15,8 @@ from mpcl.extras import needs_extra
 from mpcl.train.errors import JobError
 
 with needs_extra("train"):
+    import psutil
+
     from mpcl.train.config_file import load_config
     from mpcl.train.data import DataError
     from mpcl.train.layout import describe
@@ -62,7 +66,23 @@ def _start_ranks(count: int, argv: Sequence[str]) -> int:
     if sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     rank = [*restore, sys.executable, "-u", "-m", "mpcl", "train", *argv]
+    process = subprocess.Popen([*runner, *rank], env=environment)
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return subprocess.call([*runner, *rank], env=environment)
-    except KeyboardInterrupt:  # the terminal has told the ranks too
-        return 130
+        return process.wait()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if process.poll() is None:
+            _end_family(process.pid)
+
+
+def _end_family(pid: int) -> None:
+    """End the runner and all that it started, since it passes no signal on."""
+    runner = psutil.Process(pid)
+    family = [runner, *runner.children(recursive=True)]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.terminate()
+    psutil.wait_procs(family, timeout=5)

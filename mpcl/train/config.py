@@ -1,9 +1,12 @@
 """Every setting of a training job, and the arithmetic that must hold between them."""
 
+import difflib
 import math
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -17,6 +20,7 @@ from pydantic import (
 from mpcl.train.data import DataConfig, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+_EXPAND_HOME = AfterValidator(lambda path: path and os.path.expanduser(path))
 
 # The keys of DeepSpeed's JSON that the trainer fills in, and the settings that it fills them from.
 _DERIVED_DEEPSPEED_KEYS = {
@@ -29,6 +33,7 @@ _DERIVED_DEEPSPEED_KEYS = {
     "bf16": "engine.precision",
     "fp16": "engine.precision",
 }
+DEEPSPEED_AUTO = ("auto", {"enabled": "auto"})
 
 
 def _require(condition: object, message: str) -> None:
@@ -73,9 +78,14 @@ class EngineConfig(Section):
         )
         for key, setting in _DERIVED_DEEPSPEED_KEYS.items():
             _require(
-                self.deepspeed.get(key, "auto") == "auto",
+                self.deepspeed.get(key, "auto") in DEEPSPEED_AUTO,
                 f"remove {key!r} from the DeepSpeed config: the trainer sets it from {setting}",
             )
+        # DeepSpeed ignores a section that it does not know, and publishes no list of them all.
+        known = ["zero_optimization", "data_types", *_DERIVED_DEEPSPEED_KEYS]
+        for key in self.deepspeed:
+            for match in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):
+                _require(key == match, f"DeepSpeed has no key {key!r}; did you mean {match!r}?")
         return self
 
 
@@ -105,7 +115,7 @@ class ImageTowerConfig(TowerConfig):
 
 class TextTowerConfig(TowerConfig):
     vocab_size: Annotated[int, Field(ge=2)] = 8192
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, _EXPAND_HOME] = None
 
 
 class ModelConfig(Section):
@@ -114,7 +124,7 @@ class ModelConfig(Section):
     image: ImageTowerConfig = ImageTowerConfig()
     text: TextTowerConfig = TextTowerConfig()
     prototypes: PositiveInt = 3000
-    pretrained: str | None = None
+    pretrained: Annotated[str | None, _EXPAND_HOME] = None
     pooling: Literal["mean", "first"] = "mean"
 
 
@@ -136,9 +146,14 @@ class OptimizerConfig(Section):
     eps: PositiveFloat = 1e-8
     clip: NonNegativeFloat = 1.0
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _require(self.min_lr <= self.lr, f"min_lr ({self.min_lr}) must not exceed lr ({self.lr})")
+        return self
+
 
 class Config(Section):
-    output: Annotated[str, Field(min_length=1)] = "runs/job"
+    output: Annotated[str, Field(min_length=1), _EXPAND_HOME] = "runs/job"
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     steps: PositiveInt = 1000
     eval_every: NonNegativeInt = 0

@@ -6,6 +6,7 @@ wanted, and `no` or `007` stays text where text is wanted.
 
 import codecs
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,7 @@ MAX_VALUES = 10_000
 
 _NULLS = ("", "~", "null", "none")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DEFAULT = object()  # stands for a key that is as good as left out
 
 Key = tuple[str | int, ...]
 
@@ -91,6 +93,8 @@ class _Reader:
         is_nested = text.startswith(("[", "{")) and not _is_text(kind)
         node = self._parse(text) if is_nested else yaml.ScalarNode("", text)
         settings[key[-1]] = self._convert(node, kind, key)
+        if settings[key[-1]] is _DEFAULT:
+            del settings[key[-1]]
 
     def explain(self, problem: Any, default_place: str) -> str:
         key = problem["loc"]
@@ -134,6 +138,9 @@ class _Reader:
             item_kind = get_args(kind)[0] if get_origin(kind) in (list, tuple) else Any
             return [self._convert(item, item_kind, (*key, i)) for i, item in enumerate(node.value)]
         is_null = node.style is None and node.value.lower() in _NULLS
+        if kind is str and is_null and node.value.lower() in ("null", "~"):
+            # In an override, a tilde is the shell's word for home and not YAML's for nothing.
+            return _DEFAULT if self.is_file or node.value != "~" else node.value
         if _is_text(kind):
             return None if is_null and kind is not str else node.value
         if get_origin(kind) is Literal:
@@ -141,9 +148,10 @@ class _Reader:
         if is_null and (_is_section(kind) or get_origin(kind) is dict):
             return {}
         if key == ("engine", "deepspeed"):
-            beside = self.folder / node.value
-            return self.read_file(beside if beside.exists() else Path(node.value), Any, key)
-        return _infer(node.value) if node.style is None else node.value
+            path = Path(os.path.expanduser(node.value))
+            beside = self.folder / path
+            return self.read_file(beside if beside.exists() else path, Any, key)
+        return _infer(node.value, kind) if node.style is None else node.value
 
     def _convert_mapping(self, node: Any, kind: Any, key: Key) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -160,7 +168,7 @@ class _Reader:
                 child = (*key, name)
                 settings[name] = self._convert(value, _child_kind(kind, child, place), child)
                 self.places[child] = place
-        return merged | settings
+        return {name: x for name, x in (merged | settings).items() if x is not _DEFAULT}
 
 
 def _read_text(path: Path) -> str:
@@ -205,13 +213,14 @@ def _is_text(kind: Any) -> bool:
     return kind in (str, str | None)
 
 
-def _infer(text: str) -> object:
+def _infer(text: str, kind: Any) -> object:
     if text.lower() in _NULLS:
         return None
     for number in (int, float):
         with suppress(ValueError):
             return number(text)
-    return _BOOLEANS.get(text.lower(), text)
+    # Where a number is wanted, True would pass for 1.
+    return _BOOLEANS.get(text.lower(), text) if kind in (bool, Any) else text
 
 
 def _dotted(key: Key) -> str:

@@ -30,18 +30,35 @@ def export_model(model: Model, tokenizer: Tokenizer, config: Config) -> Path:
     try:
         if config.model.pretrained:
             assert isinstance(tokenizer, PretrainedTokenizer)
+            shutil.rmtree(partial, ignore_errors=True)
             model.get_submodule("towers.text.encoder").save_pretrained(partial)  # type: ignore[operator]
             tokenizer.inner.save_pretrained(partial)
-            shutil.rmtree(path, ignore_errors=True)
+            _move_folder(partial, path)
         else:
             settings = config.model_dump(mode="json", include=_STORED_SETTINGS)  # type: ignore[arg-type]
             # One key, since safetensors writes several in any order.
             metadata = {"mpcl": json.dumps({"format": FORMAT, "config": settings})}
             partial.write_bytes(safetensors.torch.save(model.state_dict(), metadata))
             flush_to_disk(partial)
+            partial.replace(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise JobError(f"cannot write {path}: {error}") from error
-    return partial.replace(path)
+    return path
+
+
+def _move_folder(source: Path, target: Path) -> None:
+    """Into an existing folder file by file, so that none is ever missing and others stay."""
+    files = [path for path in source.rglob("*") if path.is_file()]
+    for file in files:
+        flush_to_disk(file)
+    if not target.exists():
+        source.rename(target)
+        return
+    for file in files:
+        destination = target / file.relative_to(source)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(destination)
+    shutil.rmtree(source)
 
 
 def load_model(path: str | Path) -> tuple[Model, Tokenizer]:

@@ -21,6 +21,8 @@ def describe(config: Config) -> str:
         "engine": f"{name}, {engine.precision}",
         "ranks": f"{engine.ranks} = {engine.stages} pipeline × {engine.replicas} data-parallel",
     }
+    if engine.name == "megatron" and engine.deepspeed:
+        lines["engine"] += "; it ignores engine.deepspeed"
     for stage in range(engine.stages):
         first, last = stage * engine.replicas, (stage + 1) * engine.replicas - 1
         lines[f"stage {stage}"] = f"ranks {first} to {last}" if last > first else f"rank {first}"

@@ -22,6 +22,7 @@ from mpcl.train.layout import describe
 from mpcl.train.loss import build_loss
 from mpcl.train.metrics import Metrics
 from mpcl.train.model import Model
+from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
 from mpcl.train.pretrained import build_tokenizer
 from mpcl.train.ranks import from_every_rank, gather_bytes, joined, together
 
@@ -36,6 +37,11 @@ class Job:
         self.config, self.device = config, device
         self.say(describe(config))
         self.say(f"device   {_describe_device(device)}")
+        output = Path(config.output)
+        with together():
+            refuse_inputs_in_output(config)
+            if dist.get_rank() == 0:
+                cleanup.enter_context(lock(output))
         self.done, checkpoint = find_latest(config)
         with together():
             self.tokenizer = build_tokenizer(config.model)
@@ -43,6 +49,8 @@ class Job:
             self.loss = build_loss(config).to(device)
             # Evaluation and export use a plain copy, so they are the same for every engine.
             self.whole_model = Model(config).eval()
+        if self.data.size is not None:
+            self.say(f"data     {self.data.size:,} training records")
         self.engine = cleanup.enter_context(open_engine(config, self.loss, device))
         self.batches = self.data.training_batches(
             rows=config.local_rows,
@@ -60,10 +68,14 @@ class Job:
         if checkpoint is not None:
             self.checkpoints.resume(checkpoint)
             self.say(f"resuming from {checkpoint}")
+        if self.done == config.steps:
+            self.say(f"already finished at step {self.done}; raise steps to train on")
         self.metrics: Metrics | None = None
         with together():
             if dist.get_rank() == 0:
-                metrics = Metrics(Path(config.output), self.done, config.steps)
+                if checkpoint is None and (earlier := set_results_aside(output)):
+                    self.say(f"moved the results of an earlier job to {earlier}")
+                metrics = Metrics(output, self.done, config.steps)
                 self.metrics = cleanup.enter_context(closing(metrics))
 
     def run(self) -> None:
@@ -73,10 +85,13 @@ class Job:
         for step in range(self.done + 1, config.steps + 1):
             self.step(step)
             is_last = step == config.steps
+            saves = config.save_every and (is_last or step % config.save_every == 0)
+            if saves or is_last:
+                self.check_weights(step)
             # Before the save: a job that resumes from this step will not come back to it.
             if is_last or (config.eval_every and step % config.eval_every == 0):
                 self.evaluate(step)
-            if config.save_every and (is_last or step % config.save_every == 0):
+            if saves:
                 self.checkpoints.save(step)
         self.finish()
 
@@ -105,6 +120,17 @@ class Job:
             )
         if self.metrics:
             self.metrics.log_step(step, figures)
+
+    def check_weights(self, step: int) -> None:
+        """The loss is from before the update, so it shows a spoilt weight one step late."""
+        weights = self.engine.weights()
+        with together():
+            for name, weight in weights.items():
+                if not weight.isfinite().all():
+                    raise JobError(
+                        f"{name} is not finite after step {step}, which is not saved. "
+                        "Lower optimizer.lr"
+                    )
 
     def evaluate(self, step: int) -> None:
         if self.data.has_evaluation:

@@ -15,11 +15,12 @@ _SHOWN = ("loss", "rows_per_second")
 class Metrics:
     def __init__(self, output: Path, done: int, steps: int) -> None:
         first_step = done + 1 if done else 0  # step 0 is the evaluation before training
-        output.mkdir(parents=True, exist_ok=True)
         self.path = output / "metrics.jsonl"
         _drop_lines_from(self.path, first_step)
         self.board = SummaryWriter(str(output / "tensorboard"), purge_step=first_step)
-        self.bar = tqdm(total=steps, initial=done, unit="step", mininterval=1)
+        self.bar = tqdm(
+            total=steps, initial=done, unit="step", mininterval=1, disable=done == steps
+        )
         self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RUNNING_STEPS))
 
     def log_step(self, step: int, figures: dict[str, float]) -> None:

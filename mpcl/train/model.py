@@ -43,7 +43,7 @@ class Model(nn.Module):
             self.towers[name] = (
                 Tower(config, name, stage, stages, norm)
                 if config.model.pretrained is None
-                else PretrainedTower(config.model)
+                else PretrainedTower(config)
             )
         self.head: nn.Module | None = None
         if stage == stages - 1:
@@ -110,9 +110,7 @@ class ScaleHead(nn.Module):
         arguments: dict[str, Any] = {
             name: F.normalize(x, dim=-1) for name, x in zip(self.names, features, strict=True)
         }
-        arguments["logit_scale"] = (
-            self.fixed_scale or self.log_scale.float().clamp(max=_MAX_LOG_SCALE).exp()
-        )
+        arguments["logit_scale"] = self.fixed_scale or _capped(self.log_scale.float()).exp()
         if self.has_bias:
             # A copy: ZeRO-3 empties the parameter itself once this module returns.
             arguments["logit_bias"] = self.logit_bias.to(torch.float32, copy=True)
@@ -138,6 +136,15 @@ class PrototypeHead(nn.Module):
             "embeddings": embeddings.detach(),
             "prototypes": prototypes.detach(),
         }
+
+
+def _capped(log_scale: Tensor) -> Tensor:
+    """Above the limit, a plain clamp would also drop the gradient that leads back under it."""
+    excess = (log_scale.detach() - _MAX_LOG_SCALE).clamp(min=0)
+    capped = log_scale - excess
+    if capped.requires_grad:
+        capped.register_hook(lambda gradient: gradient.where(excess == 0, gradient.clamp(min=0)))
+    return capped
 
 
 def _split(batch: Batch) -> list[View]:

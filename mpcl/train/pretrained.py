@@ -4,17 +4,24 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from mpcl.train.config import ModelConfig
+from mpcl.train.config import Config, ModelConfig
 from mpcl.train.data import HashedWords, Tokenizer
 from mpcl.train.errors import JobError
 from mpcl.train.towers import masked_mean
 
 
 class PretrainedTower(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.pooling = config.pooling
-        self.encoder = _load("AutoModel", config.pretrained, dtype="float32").train()
+        self.pooling = config.model.pooling
+        self.encoder = _load("AutoModel", config.model.pretrained, dtype="float32").train()
+        positions = _positions(self.encoder)
+        for key in ("text_length", "passage_length"):
+            if positions and (length := getattr(config.data, key)) > positions:
+                raise JobError(
+                    f"data.{key} is {length}, but {config.model.pretrained} takes at most "
+                    f"{positions} tokens: set data.{key}={positions}"
+                )
         # It would never get a gradient, and ZeRO waits for one.
         if getattr(self.encoder, "pooler", None) is not None:
             self.encoder.pooler.requires_grad_(False)
@@ -48,6 +55,17 @@ def build_tokenizer(config: ModelConfig) -> Tokenizer:
             f"{config.text.tokenizer} has {size} tokens: set model.text.vocab_size={size}"
         )
     return tokenizer
+
+
+def _positions(encoder: Any) -> int | None:
+    """The longest sequence that the encoder takes, if it has a limit."""
+    count = getattr(encoder.config, "max_position_embeddings", None)
+    if count is None or count < 0:
+        return None
+    # RoBERTa and its kin count positions from after their padding's.
+    table = getattr(getattr(encoder, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return count if padding is None else count - padding - 1
 
 
 def _load(class_name: str, name: str | None, **options: Any) -> Any:

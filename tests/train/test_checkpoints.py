@@ -175,6 +175,13 @@ def test_a_torn_line_of_metrics_is_dropped(finished, at_step_4):
     assert losses(at_step_4) == losses(finished)
 
 
+def test_a_finished_job_says_so_and_trains_no_more(finished, tmp_path):
+    shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
+    printed = train(tmp_path, *ALONE)
+    assert "already finished at step 6" in printed and "100%" not in printed
+    assert (losses(tmp_path), exported(tmp_path)) == (losses(finished), exported(finished))
+
+
 def test_another_jobs_checkpoint_is_left_alone(at_step_4):
     (message,) = refusals(at_step_4, *ALONE, "model.embed_dim=4", "optimizer.lr=1")
     assert "from another job: model.embed_dim was 6 and is 4. Restore" in message

@@ -7,6 +7,7 @@ from mpcl.tools.train import main
 from mpcl.train.config import Config
 from mpcl.train.config_file import dotted_keys, load_config
 from mpcl.train.errors import JobError
+from mpcl.train.layout import describe
 from tests.harness.docs import ROOT
 
 CLEAN = """\
@@ -50,7 +51,7 @@ def test_untidy_files_read_like_the_clean_one(load, content):
     assert (config.optimizer.lr, config.loss.options) == (1e-4, {"label_smoothing": 0.1})
 
 
-@pytest.mark.parametrize("text", ["no", "007", "1e-4", "null", "2024-01-02", "1:30"])
+@pytest.mark.parametrize("text", ["no", "007", "1e-4", "none", "2024-01-02", "1:30"])
 def test_text_stays_text(load, text):
     assert load(f"data: {{text_column: {text} }}").data.text_column == text
 
@@ -58,6 +59,27 @@ def test_text_stays_text(load, text):
 @pytest.mark.parametrize("text", ["query: ", "a #b", "[x", "'q'", "$(x) %h\\n", "a=b", ""])
 def test_an_override_of_text_arrives_unchanged(load, text):
     assert load(CLEAN, f"data.query_prefix={text}").data.query_prefix == text
+
+
+def test_null_gives_text_its_default_unless_quoted(load):
+    data = load("data: {text_column: null, query_prefix: ~, passage_prefix: 'null'}").data
+    assert (data.text_column, data.query_prefix, data.passage_prefix) == ("title", "", "null")
+    assert load(CLEAN, "output=null").output == "runs/job"
+
+
+def test_a_tilde_in_a_path_is_home(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "zero.json").write_text('{"bf16": {"enabled": "auto"}}')
+    paths = ["output=~/a", "model.pretrained=~/b", "model.text.tokenizer=~/c"]
+    config = load("engine: {name: zero, deepspeed: ~/zero.json}", "loss.name=retrieval", *paths)
+    found = [config.output, config.model.pretrained, config.model.text.tokenizer]
+    assert found == [str(tmp_path / name) for name in "abc"]
+    assert "bf16" in config.engine.deepspeed
+
+
+def test_megatron_says_that_it_ignores_deepspeeds_settings(load):
+    assert "ignores" not in describe(load(CLEAN))
+    assert "ignores engine.deepspeed" in describe(load("engine: {deepspeed: {dump_state: no}}"))
 
 
 def test_overrides_reach_numbers_lists_and_options(load):
@@ -98,6 +120,11 @@ LAUGHS = "loss:\n options:\n  a0: &a0 [x, x]\n" + "".join(
         ("engine: {ranks: 4, stages: 4}", "stages without layers"),
         ("engine: {name: pipeline, deepspeed: {zero_optimization: {stage: 2}}}", "0 or 1, not 2"),
         ("engine: {deepspeed: {gradient_clipping: 2}}", "sets it from optimizer.clip"),
+        ("engine: {deepspeed: {zero_optimisation: {}}}", "did you mean 'zero_optimization'"),
+        ("engine: {deepspeed: {bf16: {enabled: true}}}", "sets it from engine.precision"),
+        ("steps: yes", "steps: .* integer.* got 'yes'"),
+        ("optimizer: {lr: true}", "optimizer.lr: .* number.* got 'true'"),
+        ("optimizer: {lr: 1, min_lr: 2}", "min_lr .* must not exceed lr"),
         ("engine: {deepspeed: absent.json}", "absent.json: No such file"),
         ("model: {pretrained: bert}", "needs loss.name=retrieval and engine.name=zero"),
         ("model: {text: {heads: 5}}", r"model.text: width \(128\) must be a multiple"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mpcl.train.metrics import read_metrics
@@ -76,6 +77,22 @@ def test_torchrun_resumes_what_the_deepspeed_runner_began(tmp_path):
     assert losses(tmp_path / "runs/job") == before
 
 
+@pytest.mark.slow
+def test_sigterm_ends_the_runner_and_the_ranks(tmp_path):
+    command = [sys.executable, "-m", "mpcl", "train", TINY, "engine.ranks=2", "steps=100000"]
+    options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as job:
+        assert any(line.startswith("device ") for line in job.stdout)
+        family = psutil.Process(job.pid).children(recursive=True)
+        job.terminate()
+        status = job.wait()
+    _, left = psutil.wait_procs(family, timeout=5)
+    alive = [member for member in left if member.status() != psutil.STATUS_ZOMBIE]
+    for member in alive:
+        member.kill()
+    assert (status, alive) == (143, []) and len(family) >= 4
+
+
 @pytest.fixture
 def cluster(tmp_path):
     """A working folder with an awkward name, a hostfile and an environment file."""
@@ -133,6 +150,10 @@ def test_the_environment_file_reaches_the_job_unchanged(cluster):
     (cluster / "env").write_text(f"\ufeff# note\r\n\r\nPLAIN={AWKWARD}\r\nexport QUOTED='a b'")
     printed = run(script, AWKWARD, cwd=cluster, PYTHON=show, ENV_FILE="env")
     assert printed.splitlines() == [AWKWARD, "a b", "-m", "mpcl", "train", AWKWARD]
+
+    (cluster / "env").write_text("PLAIN=a#b  # it's a note\nQUOTED='c # d' # 'another'\n")
+    printed = run(script, TINY, cwd=cluster, PYTHON=show, ENV_FILE="env")
+    assert printed.splitlines()[:2] == ["a#b", "c # d"]
 
     (cluster / "env").write_text("A=1\nB 2\n")
     assert "env:2: expected NAME=value" in run(script, TINY, cwd=cluster, status=2, ENV_FILE="env")

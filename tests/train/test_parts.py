@@ -1,5 +1,6 @@
 """The trainer's smaller parts: scores, metrics, devices, apex, and faults on one rank."""
 
+import math
 import sys
 import types
 
@@ -15,7 +16,9 @@ from mpcl.train.data import DataError, Dataset, TrainingBatches
 from mpcl.train.errors import JobError
 from mpcl.train.evaluate import recall
 from mpcl.train.export import load_model
+from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
+from mpcl.train.model import ScaleHead
 from mpcl.train.ranks import choose_device
 from tests.harness.ranks import run_ranks
 from tests.train.jobs import ENGINES, TINY, losses, refusals, run_command, train
@@ -63,6 +66,44 @@ def test_a_diverged_job_stops_before_it_saves(tmp_path):
     for message in refusals(tmp_path, *overrides):
         assert message.startswith("the loss is nan at step 2")
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000001"]
+
+
+@pytest.mark.parametrize("save_every", [0, 1])
+def test_weights_spoilt_by_the_last_update_are_not_kept(tmp_path, save_every):
+    def spoil(rank):
+        def step(job, number, step=Job.step):
+            step(job, number)
+            if rank == 1:
+                job.engine.model.head.logit_bias.data.fill_(math.nan)
+
+        Job.step = step
+
+    overrides = ["engine.ranks=2", "engine.stages=2", "steps=1", f"save_every={save_every}"]
+    for message in refusals(tmp_path, *overrides, prepare=spoil):
+        assert "head.logit_bias is not finite after step 1" in message
+    assert not (tmp_path / "checkpoints").exists() and not (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("stored", "sign", "scale", "gradient"),
+    [(50, 1, 50, 50), (50, -1, 50, -50), (200, 1, 100, 100), (200, -1, 100, 0)],
+)
+def test_a_scale_over_the_limit_can_only_fall(stored, sign, scale, gradient):
+    head = ScaleHead(load_config(TINY))
+    head.log_scale.data.fill_(math.log(stored))
+    value = head([torch.ones(1, 2)] * 2)["logit_scale"]
+    (sign * value).backward()
+    assert (value.item(), head.log_scale.grad.item()) == pytest.approx((scale, gradient))
+
+
+@pytest.mark.parametrize(
+    ("zero", "cause"),
+    [("{stgae: 2}", "stgae"), ("{stage: 2, offload_optimizer: {device: cpu}}", "ZeRO-Offload")],
+)
+def test_what_deepspeed_refuses_is_explained(tmp_path, zero, cause):
+    settings = f"engine.deepspeed={{fp16: {{enabled: auto}}, zero_optimization: {zero}}}"
+    (message,) = refusals(tmp_path, "engine.name=zero", settings)
+    assert cause in message and "remove that setting in engine.deepspeed" in message
 
 
 def test_an_unwritable_output_is_found_before_training(tmp_path):

@@ -7,15 +7,20 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.pipe import LayerSpec, PipelineModule
+from deepspeed.runtime.config import DeepSpeedConfigError
+from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mpcl.integrations.deepspeed import PipelineLoss, cached_backward
 from mpcl.train import apex
-from mpcl.train.config import Config
+from mpcl.train.config import DEEPSPEED_AUTO, Config
 from mpcl.train.data import Batch
+from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model
+
+_REFUSALS = (AssertionError, TypeError, ValueError, DeepSpeedConfigError, ZeRORuntimeException)
 
 
 class _DeepSpeedEngine:
@@ -39,14 +44,22 @@ class _DeepSpeedEngine:
             betas=(adam.beta1, adam.beta2),
             eps=adam.eps,
         )
-        settings = {key: value for key, value in config.engine.deepspeed.items() if value != "auto"}
+        settings = {key: x for key, x in config.engine.deepspeed.items() if x not in DEEPSPEED_AUTO}
         settings |= {
             "train_batch_size": config.batch.size,
             "train_micro_batch_size_per_gpu": rows_per_call,
             "gradient_clipping": adam.clip,
             "bf16": {"enabled": config.engine.precision == "bf16"},
         }
-        self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
+        try:
+            self.engine, *_ = deepspeed.initialize(
+                model=module, optimizer=optimizer, config=settings
+            )
+        except _REFUSALS as error:
+            raise JobError(
+                f"DeepSpeed refuses its settings: {error}\n"
+                "Correct or remove that setting in engine.deepspeed"
+            ) from error
 
     def set_learning_rate(self, learning_rate: float) -> None:
         for group in self.engine.optimizer.param_groups:

@@ -46,7 +46,8 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     options = {"env": environment, "cwd": tmp_path}
     run(sys.executable, "-m", "venv", "fresh", **options)
     pip, command = (tmp_path / "fresh" / "bin" / name for name in ("pip", "mpcl"))
-    url = f"git+{ROOT.as_uri()}"
+    # Older pips refuse `name @ URL` when the URL has no host.
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
     run(pip, "wheel", "--no-deps", url, **options)
     (wheel,) = tmp_path.glob("mpcl-*.whl")
     assert "mpcl/py.typed" in zipfile.ZipFile(wheel).namelist()

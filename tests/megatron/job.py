@@ -26,6 +26,8 @@ from tests.megatron.masks import DrawnMasks, GivenMasks
 from tests.megatron.model import DROPOUT, HIDDEN, LAYERS, ROWS, Stage, make_batch
 
 LR, EPS = 0.05, 0.05
+# No momentum: two steps' gradients can cancel in it, which leaves an update of mostly rounding.
+BETAS = (0.0, 0.999)
 
 
 @dataclass
@@ -221,7 +223,7 @@ class Job:
         setup, dense = self.setup, self.case.dense()
         config = setup.transformer_config(split=False)
         model = Stage(config, self.cluster.alone, masks, setup.lengths, setup.blocks)
-        adam = torch.optim.Adam(model.parameters(), LR, eps=EPS)
+        adam = torch.optim.Adam(model.parameters(), LR, BETAS, EPS)
         optimizer = adam if self.optimizer else torch.optim.SGD(model.parameters(), LR)
         for step in itertools.count():
             batches = [
@@ -257,6 +259,7 @@ class Job:
 
     def _optimizer(self):
         options = {"lr": LR, "adam_eps": EPS, "weight_decay": 0.0, "clip_grad": 0.0}
+        options["adam_beta1"], options["adam_beta2"] = BETAS
         precision = {name: getattr(self.config, name) for name in ("bf16", "fp16", "params_dtype")}
         config = OptimizerConfig(**options | precision | self.setup.optimizer)
         return get_megatron_optimizer(config, self.model)

@@ -23,6 +23,7 @@ class Route:
     """torch.mm on operands that are widened to the compute dtype."""
 
     name = "mm"
+    largest_side: int | None = None  # of a tile
 
     @staticmethod
     def takes(dtype: torch.dtype) -> bool:
@@ -35,18 +36,20 @@ class Route:
     def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
         """`gradient` may be overwritten."""
         if sinks.a is not None:
-            self._add_product(sinks.a, gradient, b.to(gradient.dtype))
+            sinks.a.addmm_(gradient, b.to(gradient.dtype))
         if sinks.b is not None:
-            self._add_product(sinks.b, gradient.T, a.to(gradient.dtype))
-
-    def _add_product(self, sink: Tensor, gradient: Tensor, features: Tensor) -> None:
-        sink.addmm_(gradient, features)
+            sinks.b.addmm_(gradient.T, a.to(gradient.dtype))
 
 
 class OneDnnRoute(Route):
     """oneDNN, for AMD's processors, on which the MKL behind torch.mm does not use AVX-512."""
 
     name = "onednn"
+    # It allocates every result, and larger or more varied ones fragment the heap.
+    largest_side = 1024
+
+    def __init__(self) -> None:
+        self._last_transposed: tuple[Tensor, Tensor] | None = None
 
     @staticmethod
     def takes(dtype: torch.dtype) -> bool:
@@ -56,11 +59,19 @@ class OneDnnRoute(Route):
         # A weight that is neither contiguous nor a transpose would get a slow reference kernel.
         return _linear(a.float(), b.float().contiguous())
 
-    def _add_product(self, sink: Tensor, gradient: Tensor, features: Tensor) -> None:
-        if gradient.is_contiguous():
-            sink += _linear(gradient, features.contiguous().T)
-        else:  # A transposed weight is free, but a transposed input is copied: pick the smaller.
-            sink += _linear(features.T, gradient).T
+    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
+        if sinks.a is not None:
+            sinks.a.add_(_linear(gradient, b.float().contiguous().T))
+        if sinks.b is not None:
+            # A transposed weight is free, but a transposed input is copied, so it is the smaller.
+            product = _linear(self._transposed(a), gradient.T).T
+            sinks.b.add_(product.contiguous())  # only a copy transposes in cache-sized blocks
+
+    def _transposed(self, a: Tensor) -> Tensor:
+        """torch transposes on one thread, so a row of tiles shares one copy."""
+        if self._last_transposed is None or not self._last_transposed[0].is_set_to(a):
+            self._last_transposed = a, a.T.contiguous().float()
+        return self._last_transposed[1]
 
 
 class HalfRoute(Route):
@@ -91,7 +102,7 @@ def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
         route = _forced[-1]
     elif device.type == "cuda" and dtype in HALF_DTYPES and _half_works(device, dtype):
         route = HalfRoute
-    elif device.type == "cpu" and "AuthenticAMD" in processor():
+    elif device.type == "cpu" and is_amd():
         route = OneDnnRoute if torch.backends.mkldnn.enabled else Route
     return route() if route.takes(dtype) else Route()
 
@@ -142,6 +153,11 @@ def processor() -> str:
             return file.read(512)
     except OSError:
         return platform.processor()
+
+
+def is_amd() -> bool:
+    """Whether the processor is one on which MKL, behind torch.mm and torch.exp, is slow."""
+    return "AuthenticAMD" in processor()
 
 
 def _as_float16(x: Tensor) -> tuple[Tensor, Tensor]:

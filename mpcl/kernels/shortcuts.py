@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mpcl.kernels.interface import ExpSums, Slopes
+from mpcl.kernels.matmul import is_amd
 
 # Exponents are clamped here: results that underflow, and denormal operands, are far slower.
 LOWEST_EXPONENT = {torch.float32: -75.0, torch.float64: -650.0}
@@ -27,7 +28,7 @@ def shared_sums(logits: Tensor, scratch: Tensor) -> tuple[ExpSums, ExpSums] | No
     floor = LOWEST_EXPONENT[logits.dtype]
     of_rows, of_columns = [], logits.new_zeros(logits.shape[1])
     for _, strip, spare in _strips(logits, scratch):
-        terms = torch.clamp(strip, floor, -floor, out=spare).exp_()
+        terms = _exp_(torch.clamp(strip, floor, -floor, out=spare))
         of_rows.append(terms.sum(1))
         of_columns += terms.sum(0)
     totals = torch.cat([*of_rows, of_columns])
@@ -54,7 +55,7 @@ def shared_slopes(logits: Tensor, rows: Slopes, columns: Slopes, scratch: Tensor
     of_rows, of_columns = log_weights.exp_().div_(peaks.exp_()).split(list(logits.shape))
     for span, strip, spare in _strips(logits, scratch):
         weights = torch.add(of_rows[span, None], of_columns, out=spare)
-        strip.clamp_(lowest_logit, -floor).exp_().mul_(weights)
+        _exp_(strip.clamp_(lowest_logit, -floor)).mul_(weights)
     return logits
 
 
@@ -68,7 +69,7 @@ def shared_softplus(x: Tensor, scratch: Tensor) -> Tensor | None:
         return None
     sums = []
     for _, strip, spare in _strips(x, scratch):
-        terms = strip.exp_().view(4, -1)
+        terms = _exp_(strip).view(4, -1)
         denominators = torch.add(terms, 1, out=spare.view(4, -1))
         merged = torch.addcmul(terms[2], terms[3], denominators[2])
         for index in (1, 0):
@@ -76,6 +77,16 @@ def shared_softplus(x: Tensor, scratch: Tensor) -> Tensor | None:
         terms.div_(denominators)
         sums.append(merged.log1p_().sum())
     return torch.stack(sums).sum()
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """Overwrite the clamped `x` with exp(x), through exp2 where that takes half the time."""
+    if x.dtype != torch.float32 or not is_amd():
+        return x.exp_()
+    power = x * math.log2(math.e)
+    # A fused multiply-add recovers what that product rounded away, and exp(lost) = 1 + lost.
+    lost = x.sub_(power, alpha=math.log(2))
+    return torch.addcmul(power.exp2_(), power, lost, out=x)
 
 
 def _strips(tile: Tensor, scratch: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:

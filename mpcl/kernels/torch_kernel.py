@@ -26,8 +26,9 @@ class TorchKernel:
 
     def __init__(self, features: Tensor, revisited_logits: int = 0) -> None:
         dtype = compute_dtype(features.dtype)
-        self._side = _CPU_TILE_SIDE if features.is_cpu else _ACCELERATOR_TILE_SIDE
         self._route = choose_route(features.device, features.dtype)
+        side = _CPU_TILE_SIDE if features.is_cpu else _ACCELERATOR_TILE_SIDE
+        self._side = min(side, self._route.largest_side or side)
         self._floor = shortcuts.LOWEST_EXPONENT[dtype]
         self._workspace = [features.new_empty(0, dtype=dtype)] * 2
         self._keeps_tiles = 0 < revisited_logits * dtype.itemsize <= _KEPT_TILES_BYTES
@@ -51,6 +52,7 @@ class TorchKernel:
             else:
                 self._absorb(logits, 1, rows.part(tile.rows), scratch)
                 self._absorb(logits, 0, columns.part(tile.columns), scratch)
+            del tile, logits  # a route may allocate the next
 
     def softmax_gradients(
         self,
@@ -77,6 +79,7 @@ class TorchKernel:
                 gradient.masked_fill_(tile.dropped, 0.0)
             tile.owned.write(gradient, 0.0 if owned is None else owned)
             self._backpropagate(block, tile, gradient, sinks)
+            del tile, gradient
 
     def sigmoid(self, block: Block, bias: Tensor, tally: Tally, sinks: Sinks | None) -> Tensor:
         tiles = list(block.tiles(self._side))
@@ -91,9 +94,9 @@ class TorchKernel:
                 x.masked_fill_(tile.dropped, self._floor)
             sums[index, 0] = _softplus_and_sigmoid(x, scratch)
             if sinks is not None:
-                gradient = _negate_positives(tile, x, scratch)
-                sums[index, 1] = gradient.sum()
-                self._backpropagate(block, tile, gradient, sinks)
+                sums[index, 1] = _negate_positives(tile, x, scratch).sum()
+                self._backpropagate(block, tile, x, sinks)
+            del tile, x
         return sums.sum(0)
 
     def _tile(self, block: Block, rows: slice, columns: slice, bias: Tensor | None = None) -> Tile:

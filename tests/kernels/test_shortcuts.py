@@ -8,6 +8,11 @@ from mpcl.kernels import Slopes, shortcuts
 from tests.kernels.contract import Contract, batch_of, pairs
 
 
+@pytest.fixture(autouse=True, params=["exp", "exp2"])
+def each_exponential(request, monkeypatch):
+    monkeypatch.setattr(shortcuts, "is_amd", lambda: request.param == "exp2")
+
+
 def tiles():
     """Logits around many centres, with many spreads, some with one row far from the rest."""
     generator = torch.Generator().manual_seed(0)

@@ -80,7 +80,7 @@ def shared_softplus(x: Tensor, scratch: Tensor) -> Tensor | None:
 
 
 def _exp_(x: Tensor) -> Tensor:
-    """Overwrite the clamped `x` with exp(x), through exp2 where that takes half the time."""
+    """Overwrite the clamped `x` with exp(x), through exp2 where that is faster."""
     if x.dtype != torch.float32 or not is_amd():
         return x.exp_()
     power = x * math.log2(math.e)

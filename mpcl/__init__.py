@@ -2,6 +2,8 @@
 
 from mpcl import integrations as integrations
 from mpcl.cache.pytorch import cached_backward
+from mpcl.cache.state import is_replay
+from mpcl.cache.whole_batch import whole_batch
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
@@ -25,7 +27,9 @@ __all__ = [
     "all_gather",
     "cached_backward",
     "image_text_contrastive_loss",
+    "is_replay",
     "neighbour_exchange",
     "neighbour_exchange_bidir",
     "swav_loss",
+    "whole_batch",
 ]

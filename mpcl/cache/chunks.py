@@ -1,151 +1,175 @@
-"""The two-pass step for an engine without a pipeline, which runs one chunk after another."""
+"""The two passes of an engine without a pipeline, which runs one chunk after another."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from mpcl.cache.batch import copy_batch
-from mpcl.cache.state import Buffers, RandomState, Tracker
-from mpcl.cache.step import CALLER, TwoPassStep
-from mpcl.comm import GroupLike, handshake, resolve
+from mpcl.cache.engine import Counts, Engine
+from mpcl.cache.output import map_tensors
+from mpcl.cache.step import Step
+from mpcl.comm import Span
+from mpcl.errors import RankMismatchError
+
+Outputs: TypeAlias = Callable[[Any, Any], Any] | None
 
 
-class ChunkRunner:
-    """Drives a `TwoPassStep`. A subclass tells it how its engine scales and communicates."""
+class ChunkEngine(Engine):
+    """A subclass writes `backward`, and calls `run_in_lockstep` if its forward communicates."""
 
-    # Where every chunk communicates, ranks with fewer chunks pad with replays of zero weight.
+    # Whether every backward communicates, so that ranks with fewer chunks need placeholders.
+    reduces_every_backward = False
+    # Whether every forward does, so that they run their last chunk again.
     forward_communicates = False
-    backward_communicates = False
-    trackers: Sequence[Tracker] = ()
+    # The module whose parameters can be read only until its forward returns, if there is one.
+    sharded_root: nn.Module | None = None
 
-    def __init__(self, model: nn.Module, step: TwoPassStep, axes: Sequence[GroupLike]) -> None:
-        """`axes` are the groups along each axis of the layout, the data-parallel one first."""
-        self.model, self.step, self.axes = model, step, axes
-        self.forward_communicates |= any(
-            isinstance(module, nn.SyncBatchNorm) and module.training for module in model.modules()
-        )
+    def __init__(
+        self, model: nn.Module, chunks: Iterable[Any], once: Iterable[Any], outputs: Outputs
+    ) -> None:
+        self.model, self.parts, self._outputs = model, [model], outputs
+        self._given = chunks, once
+        self._order = 0
+        if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules()):
+            self.run_in_lockstep()
 
-    def begin(self) -> None:
-        """Runs before the first pass, once every rank is known to have its chunks."""
+    def run_in_lockstep(self) -> None:
+        self.forward_communicates = self.pads = True
+        self.lockstep_axes = [self.group, *self.model_axes]
 
-    def solve(self) -> None:
-        self.step.solve()
-
-    def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
-        """Surrounds each replay, forward and backward."""
+    def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
+        """`surrogate` is None where this rank has no gradient to add, but the others may."""
         raise NotImplementedError
 
-    def backward(self, surrogate: Tensor, is_last: bool) -> None:
-        raise NotImplementedError
+    def note_collective(self, name: object) -> None:
+        """Ranks that name different ones, or in another order, are refused when the step ends."""
+        self._order = zlib.crc32(repr(name).encode(), self._order)
 
-    def run(self, chunks: Iterable[Any]) -> Tensor:
-        step, listed = self.step, []
-        with step.recording_errors():
-            listed = _listed(chunks)
-        step.raise_errors(self.axes)
-        turns = self._count_turns(len(listed))
-        self.begin()
-        states = self._collect(listed, turns if self.forward_communicates else len(listed))
-        self.solve()
-        step.raise_errors(self.axes)
-        afterwards = RandomState(trackers=self.trackers)
-        try:
-            self._replay(listed, states, turns)
-        finally:
-            afterwards.restore()
-        assert step.value is not None
-        return step.value
+    def prepare(self, step: Step) -> Counts:
+        check_outputs(self._outputs)
+        self._chunks, self._once = map(_listed, ("chunks", "once"), self._given)
+        if not self._chunks:
+            raise ValueError(
+                "chunks is empty. Every rank passes at least one chunk, which may have no rows; "
+                "if an iterator ended early, give every rank the same number of batches."
+            )
+        return Counts(len(self._chunks), len(self._once))
 
-    def _count_turns(self, chunks: int) -> int:
-        if not (self.forward_communicates or self.backward_communicates):
-            return chunks
-        peers = resolve(self.axes[0], self.step.timeout)
-        return int(max(handshake(peers, CALLER, figures={"chunks": chunks})["chunks"]))
+    def first_pass(self, step: Step) -> None:
+        for turn in range(step.most.first if self.pads else step.counts.first):
+            self._attempt(step, self._chunks, turn, step.run_first)
 
-    def _collect(self, chunks: Sequence[Any], turns: int) -> list[RandomState]:
-        devices = {parameter.device for parameter in self.model.parameters()}
-        buffers, states = Buffers(self.model), []
-        with torch.no_grad(), self._catching(self.forward_communicates):
-            for chunk in chunks:
-                states.append(RandomState(devices, self.trackers))
-                self.step.collect(self._forward(chunk))
-            after_own_chunks = RandomState(devices, self.trackers)
-            for _ in range(turns - len(chunks)):
-                self._forward(chunks[-1])
-            after_own_chunks.restore()
-        # Before the loss runs, since it may be a part of the model with a state of its own.
-        buffers.restore()
-        # Autocast would reuse the weights that it has just cast without a graph.
-        torch.clear_autocast_cache()
-        return states
+    def second_pass(self, step: Step) -> None:
+        turns = step.most if self.pads or self.reduces_every_backward else step.counts
+        has_graph = False
+        for turn in range(sum(turns)):
+            if turn < turns.once:
+                surrogate = self._attempt(step, self._once, turn, step.run_once)
+            else:
+                step.finish_once()
+                index = turn - turns.once
+                surrogate = self._attempt(
+                    step, self._chunks, index, lambda run, padding, i=index: step.run_again(i, run)
+                )
+            if surrogate is not None and not surrogate.requires_grad:
+                surrogate = None
+            has_graph |= surrogate is not None
+            is_last = turn == sum(turns) - 1
+            if is_last and not has_graph and step.faults.error is None:
+                step.faults.record(ValueError(_NO_GRAPH))
+            communicates = is_last or self.pads or self.reduces_every_backward
+            no_autocast = torch.autocast(self.device().type, enabled=False)
+            with self._catching(step, communicates), no_autocast:
+                self.backward(step, surrogate, is_last)
 
-    def _replay(self, chunks: Sequence[Any], states: Sequence[RandomState], turns: int) -> None:
-        before_padding = None
-        for turn in range(turns):
-            index = min(turn, len(chunks) - 1)
-            if turn == len(chunks):
-                before_padding = Buffers(self.model)
-            states[index].restore()
-            self._take_turn(index, chunks[index], float(turn == index), turn == turns - 1)
-        if before_padding:
-            before_padding.restore()
+    def figures(self) -> dict[str, float]:
+        return {"order": self._order}
 
-    def _take_turn(self, index: int, chunk: Any, weight: float, is_last: bool) -> None:
-        step, surrogate = self.step, None
-        in_lockstep = self.forward_communicates
-        reduces = is_last or self.backward_communicates
-        with self.accumulating(is_last):
-            if step.error is None or in_lockstep:
-                with self._catching(in_lockstep):
-                    surrogate = step.surrogate(index, self._forward(chunk), weight)
-            if reduces and not in_lockstep:
-                # A rank whose forward failed has no backward to match the others' reduction.
-                step.raise_errors(self.axes)
-            if surrogate is not None:
-                no_autocast = torch.autocast(surrogate.device.type, enabled=False)
-                with self._catching(reduces or in_lockstep), no_autocast:
-                    self.backward(surrogate, is_last)
-        if is_last and in_lockstep:
-            step.raise_errors(self.axes)
+    def finish(self, figures: Mapping[str, Span]) -> None:
+        if figures["order"].varies:
+            raise RankMismatchError(
+                "the ranks ran different sharded modules in the same turn, so their parameters "
+                "and gradients were mixed up. Order the chunks alike on every rank, with as many "
+                "for each tower; a chunk may have no rows. Zero the gradients before you go on."
+            )
+
+    def _attempt(self, step: Step, chunks: Sequence[Any], turn: int, call: Any) -> Tensor | None:
+        """`call` is one of the step's ways to run a microbatch."""
+        padding = turn >= len(chunks)
+        if self.forward_communicates or (step.faults.error is None and (self.pads or not padding)):
+            run = functools.partial(self._forward, chunks[min(turn, len(chunks) - 1)])
+            with self._catching(step, self.forward_communicates):
+                return call(run, padding=padding)
+        return None
 
     def _forward(self, chunk: Any) -> Any:
-        if isinstance(chunk, Mapping):
-            return self.model(**chunk)
-        return self.model(*chunk) if isinstance(chunk, tuple) else self.model(chunk)
+        def arguments(output: Any) -> Any:
+            return output if self._outputs is None else self._outputs(output, chunk)
 
-    def _catching(self, communicates: bool) -> AbstractContextManager[None]:
-        if communicates and any(resolve(axis).size > 1 for axis in self.axes):
-            return _raising_alone()
-        return nullcontext() if communicates else self.step.recording_errors()
+        if self.sharded_root is None:
+            return arguments(_call(self.model, chunk))
+        with copying_outputs(self.sharded_root, arguments):
+            return _call(self.model, chunk)
+
+    def _catching(self, step: Step, communicates: bool) -> AbstractContextManager[None]:
+        if not communicates:
+            return step.faults.recording()
+        return _raising_alone(step) if step.has_peers else nullcontext()
+
+
+_NO_GRAPH = "no output of the model needs a gradient. Unfreeze the parameters that are to learn."
+
+
+def check_outputs(outputs: Outputs) -> Outputs:
+    if not (outputs is None or callable(outputs)):
+        raise ValueError(
+            f"outputs must be a function of (output, chunk), or None; got {outputs!r}."
+        )
+    return outputs
+
+
+def copying_outputs(module: nn.Module, change: Callable[[Any], Any] | None = None) -> Any:
+    """A context in which the module returns copies, made before the engine's own hooks run.
+
+    A parameter that is returned as it is would be emptied by them, or escape their notice.
+    """
+
+    @torch._disable_dynamo
+    def hook(_: nn.Module, __: Any, output: Any) -> Any:
+        return map_tensors(Tensor.clone, change(output) if change else output)
+
+    return module.register_forward_hook(hook, prepend=True)
+
+
+def _call(model: nn.Module, chunk: Any) -> Any:
+    if isinstance(chunk, Mapping):
+        return model(**chunk)
+    return model(*chunk) if isinstance(chunk, tuple) else model(chunk)
 
 
 @contextmanager
-def _raising_alone() -> Iterator[None]:
+def _raising_alone(step: Step) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(
-            "The other ranks may be waiting in one of the engine's collectives, where mpcl cannot "
-            "reach them. Let this process exit, so that the launcher ends the job."
-        )
+        if error is not step.faults.error:
+            error.add_note(
+                "The other ranks may be waiting in one of the engine's collectives, where mpcl "
+                "cannot reach them. Let this process exit, so that the launcher ends the job."
+            )
         raise
 
 
-def _listed(chunks: Iterable[Any]) -> list[Any]:
-    if not torch.is_grad_enabled():
-        raise ValueError("cached_backward needs gradients. Call it outside torch.no_grad().")
-    if isinstance(chunks, Mapping | str):
+def _listed(name: str, chunks: Any) -> list[Any]:
+    if isinstance(chunks, Mapping | str) or not isinstance(chunks, Iterable):
         raise ValueError(
-            f"chunks must hold one item per chunk; got a {type(chunks).__name__}. "
+            f"{name} must hold one item per chunk; got a {type(chunks).__name__}. "
             "For a single chunk pass [chunk]."
         )
     # An iterator may yield the same tensors each time, filled anew.
-    if not (listed := list(chunks if isinstance(chunks, Sequence) else map(copy_batch, chunks))):
-        raise ValueError(
-            "chunks is empty. Every rank passes at least one chunk, which may have no rows; "
-            "if an iterator ended early, give every rank the same number of batches."
-        )
-    return listed
+    return list(chunks if isinstance(chunks, Sequence) else map(copy_batch, chunks))

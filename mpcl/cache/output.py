@@ -1,72 +1,105 @@
 """A model's output for one microbatch, read as the arguments of a loss."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from mpcl.losses.base import Loss
 from mpcl.losses.inputs import describe
 
-MICROBATCH_LOSS = "microbatch_loss"
+MICROBATCH_LOSS, REPORT = "microbatch_loss", "report"
 
 
 class Output(NamedTuple):
-    """Arguments by name, or by position for a plain callable. None means that one is left out."""
+    """Arguments by name, or by position for a plain callable."""
 
     arguments: dict[str | int, Any]
 
     @classmethod
-    def of(cls, output: Any, positional: Sequence[str] | None) -> "Output":
-        """`positional` names the loss's positional arguments; it is None for a plain callable."""
+    def unnamed(cls, output: Any) -> "Output":
+        """For an output that could not be read, whose tensors still need a backward."""
+        return cls({0: dict(output) if isinstance(output, Mapping) else output})
+
+    @classmethod
+    def of(cls, output: Any, loss: Loss | None) -> "Output":
+        """`loss` is None for a plain callable. For any other, None leaves an argument out."""
         if isinstance(output, Mapping):
             arguments = dict(output)
         else:
+            names = None if loss is None else (*loss.positional, *loss.optional)
             # SwAV's only positional argument may itself be a list, of heads.
-            takes_one = positional is not None and len(positional) == 1
+            takes_one = names is not None and len(names) == 1
             is_one = not isinstance(output, tuple | list) or (takes_one and type(output) is list)
             values = [output] if is_one else output
-            if positional is not None and len(values) != len(positional):
+            if loss and names is not None and not len(loss.positional) <= len(values) <= len(names):
                 raise ValueError(
                     f"the model returned {len(values)} values, but the loss takes "
-                    f"({', '.join(positional)}). Return those as a tuple, or a dict by name."
+                    f"({', '.join(names)}). Return those as a tuple, or a dict by name."
                 )
-            arguments = dict(zip(positional or range(len(values)), values, strict=True))
-        if positional is not None:
-            arguments = {name: value for name, value in arguments.items() if value is not None}
-            if missing := [name for name in positional if name not in arguments]:
-                raise ValueError(
-                    f"the model's output has no {' or '.join(missing)}; it has {list(arguments)}. "
-                    "Name its items as the loss's arguments."
-                )
-        if arguments.get(MICROBATCH_LOSS) is not None:
+            arguments = dict(zip(names or range(len(values)), values, strict=False))
+        arguments = {
+            name: value
+            for name, value in arguments.items()
+            if value is not None or (loss is None and name not in (MICROBATCH_LOSS, REPORT))
+        }
+        if MICROBATCH_LOSS in arguments:
             _check_microbatch_loss(arguments[MICROBATCH_LOSS])
+        if REPORT in arguments:
+            arguments[REPORT] = _checked_report(arguments[REPORT])
         return cls(dict(sorted(arguments.items())))
 
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor, however nested, under the name that a message gives it."""
-        return {
-            f"{_label(name)}{pytree.keystr(path)}": leaf
-            for name, value in self.arguments.items()
-            for path, leaf in pytree.tree_flatten_with_path(value)[0]
-            if isinstance(leaf, Tensor)
-        }
+        found = {}
+        for name, value in self.arguments.items():
+            label = name if isinstance(name, str) else f"output {name}"
+            if isinstance(value, Tensor):
+                found[label] = value
+            elif name != REPORT:
+                leaves = pytree.tree_flatten_with_path(value)[0]
+                found |= {label + pytree.keystr(at): x for at, x in leaves if isinstance(x, Tensor)}
+        return found
 
-    def map(self, function: Any) -> "Output":
-        return Output(pytree.tree_map_only(Tensor, function, self.arguments))
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Output":
+        return Output({name: map_tensors(function, x) for name, x in self.arguments.items()})
+
+    def cloned(self) -> "Output":
+        """A view would keep a whole activation alive."""
+        return self.map(Tensor.clone)
+
+    def without(self, names: Container[str | int]) -> "Output":
+        return Output({name: x for name, x in self.arguments.items() if name not in names})
 
 
-def _label(name: str | int) -> str:
-    return name if isinstance(name, str) else f"output {name}"
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    # A bare tensor is the usual case, and a pytree's walk costs more than a small kernel.
+    if isinstance(value, Tensor):
+        return function(value)
+    return pytree.tree_map_only(Tensor, function, value)
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, Real) or (isinstance(x, Tensor) and x.numel() == 1)
 
 
 def _check_microbatch_loss(value: Any) -> None:
-    def is_scalar(x: Any) -> bool:
-        return isinstance(x, Real) or (isinstance(x, Tensor) and x.numel() == 1)
-
     if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(is_scalar, value))):
         raise ValueError(
             f"{MICROBATCH_LOSS} must be (sum, count), two numbers or one-element tensors; "
             f"got {describe(value)}."
         )
+
+
+def _checked_report(report: Any) -> dict[str, Any]:
+    if not isinstance(report, Mapping):
+        raise ValueError(f"{REPORT} must be a dict of numbers by name; got {describe(report)}.")
+    for name, x in report.items():
+        if not isinstance(name, str) or name == "loss" or not is_scalar(x):
+            raise ValueError(
+                f'{REPORT} takes a number or a one-element tensor under any name but "loss"; '
+                f"got {describe(x)} under {name!r}."
+            )
+    return map_tensors(Tensor.detach, dict(report))

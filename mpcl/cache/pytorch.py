@@ -1,18 +1,23 @@
-"""The two-pass step in plain PyTorch, under DDP and under FSDP2."""
+"""The step in plain PyTorch, under DDP and under FSDP2."""
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcl.cache.chunks import ChunkRunner
-from mpcl.cache.step import LossLike, ReplayTolerance, TwoPassStep
-from mpcl.comm import GroupLike
+from mpcl.cache.chunks import ChunkEngine, Outputs
+from mpcl.cache.ddp import Replicas, wrappers_around
+from mpcl.cache.fsdp import Shards
+from mpcl.cache.half_sums import HalfSums
+from mpcl.cache.keep import Keep
+from mpcl.cache.objective import LossLike
+from mpcl.cache.replay_check import ReplayTolerance
+from mpcl.cache.step import Step
+from mpcl.comm import Span, all_max, resolve
 
 
 def cached_backward(
@@ -20,6 +25,9 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
+    keep: Keep = 0,
+    once: Iterable[Any] = (),
+    outputs: Outputs = None,
     scaler: torch.amp.GradScaler | None = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
@@ -28,11 +36,17 @@ def cached_backward(
     This is gradient caching (Gao et al., 2021, arXiv:2101.06983). It returns the detached loss.
 
     Args:
-        model: maps a chunk to the loss's arguments, as a tuple or a dict by name. It may be, or
-            hold, DDP and FSDP2 modules, whose group a loss's `group=None` then stands for.
-        loss: an mpcl loss, or a callable that takes a list of chunks' values for each argument.
+        model: maps a chunk to some or all of the loss's arguments, as a tuple or a dict by name.
+            It may be, or hold, DDP and FSDP2 modules, whose group `group=None` then stands for.
+        loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of chunks'
+            values for each argument.
         chunks: each is run as `model(*tuple)`, `model(**dict)` or `model(anything_else)`. Ranks
             may hold different numbers of them, but at least one.
+        keep: how many chunks keep their graph, and so run forward only once: a count, "all", or
+            a size such as "12GiB" for their activations.
+        once: chunks that give only the loss's first argument, SigLIP's images or a retrieval
+            loss's queries. Each runs forward and backward once, and keeps nothing.
+        outputs: maps `(what the model returned, the chunk)` to the loss's arguments.
         scaler: multiplies the gradients by its scale, as `scaler.scale(loss).backward()` does.
         replay_tolerance: the relative difference between the passes that raises `ReplayError`.
 
@@ -52,114 +66,125 @@ def cached_backward(
             f"model must be an nn.Module; got {type(model).__name__}. Wrap the towers in one, so "
             "that their buffers and their DDP or FSDP2 wrappers can be found."
         )
-    deepspeed = sys.modules.get("deepspeed")
-    if isinstance(model, getattr(deepspeed, "DeepSpeedEngine", ())):
-        raise ValueError(
-            "the model is a DeepSpeed engine. Use mpcl.integrations.deepspeed.cached_backward."
-        )
+    engine = _PyTorchEngine(model, chunks, once, outputs, scaler, _may_be_wrapped(loss))
+    step = Step(engine, loss, keep=keep, replay_tolerance=replay_tolerance)
+    with engine.shards.watching(engine.note_collective, skip=engine.sharded_root):
+        step.run()
+    return step.value
+
+
+class _PyTorchEngine(ChunkEngine):
+    def __init__(
+        self,
+        model: nn.Module,
+        chunks: Iterable[Any],
+        once: Iterable[Any],
+        outputs: Outputs,
+        scaler: torch.amp.GradScaler | None,
+        may_be_wrapped: bool,
+    ) -> None:
+        self.shards, self._scaler = Shards(model), scaler
+        units, wrappers = self.shards.units, _find_ddp(model, may_be_wrapped)
+        self._replicas, self._half_sums = Replicas(wrappers), HalfSums(model.parameters())
+        self.averages, self.pads = False, self._replicas.records_graph
+        if wrappers:
+            self.group, self.averages = wrappers[0].process_group, not wrappers[0]._comm_hooks
+        elif units:
+            self.group, self.averages = self.shards.group(), units[0].gradient_divide_factor is None
+        super().__init__(model, chunks, once, outputs)
+        if units:
+            self.run_in_lockstep()
+            root = getattr(model, "_orig_mod", model)
+            self.sharded_root = root if root in self.shards.roots else None
+        # As they are now: FSDP2 swaps them for whole ones during the step.
+        self._parameters = [p for owner in (model, *wrappers) for p in owner.parameters()]
+
+    def first_pass(self, step: Step) -> None:
+        self._replicas.begin()
+        with self._replicas.deferring():
+            super().first_pass(step)
+
+    def second_pass(self, step: Step) -> None:
+        with self._replicas.deferring():
+            super().second_pass(step)
+        self._replicas.end(failed=False)
+
+    def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
+        def run(value: Tensor | None = surrogate) -> None:
+            if value is not None:
+                (self._scaler.scale(value) if self._scaler else value).backward()
+                self.shards.reduce_leftovers()
+
+        replicas = self._replicas
+        self._half_sums.before_backward(is_last)
+        if replicas.is_static and (is_last or replicas.records_graph):
+            # No placeholder can repeat a static graph, so a failed rank must be heard first.
+            step.conclude() if is_last else step.meet()
+            replicas.reduce_static(step.value if surrogate is None else surrogate, run)
+        elif is_last:
+            replicas.reduce(run)
+        else:
+            run()
+
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale() if self._scaler else 1.0
+
+    def reduced_parameters(self) -> Sequence[Tensor]:
+        return [] if self.group is None else self._parameters
+
+    def device(self) -> torch.device:
+        # FSDP2 may keep its shards on the host.
+        return self.shards.units[0].device if self.shards.units else super().device()
+
+    def dtypes(self) -> set[torch.dtype]:
+        return super().dtypes() | {unit.mp_policy.param_dtype for unit in self.shards.units}
+
+    def figures(self) -> dict[str, float]:
+        unused = {*self._replicas.unused, *self.shards.unused()}
+        self._is_used = [parameter not in unused for parameter in self._parameters]
+        return super().figures() | {"used": zlib.crc32(bytes(self._is_used))}
+
+    def finish(self, figures: Mapping[str, Span]) -> None:
+        """A parameter that no rank used keeps `grad=None`, or weight decay would change it."""
+        super().finish(figures)
+        is_used = self._is_used
+        if figures["used"].varies:
+            peers = resolve(self.group)
+            flags = torch.tensor(is_used, dtype=torch.int64, device=peers.device(self.device()))
+            is_used = all_max(peers, flags).tolist()
+        for parameter, used in zip(self._parameters, is_used, strict=True):
+            if not used:
+                parameter.grad = None
+
+    def abandon(self) -> None:
+        self._replicas.end(failed=True)
+        self.shards.abandon()
+
+
+def _may_be_wrapped(loss: LossLike) -> bool:
+    """With a local loss, a rank may use the bare module on its own."""
+    return getattr(getattr(loss, "options", None), "group", None) != "local"
+
+
+def _find_ddp(model: nn.Module, may_be_wrapped: bool) -> list[DistributedDataParallel]:
     composable = sys.modules.get("torch.distributed._composable.replicate")
     if any(isinstance(module, getattr(composable, "DDP", ())) for module in model.modules()):
         raise ValueError(
             "cached_backward does not support the composable replicate(). "
             "Wrap the model in torch.nn.parallel.DistributedDataParallel."
         )
-    return _PyTorchRunner(model, loss, scaler, replay_tolerance).run(chunks)
-
-
-class _PyTorchRunner(ChunkRunner):
-    def __init__(
-        self,
-        model: nn.Module,
-        loss: LossLike,
-        scaler: torch.amp.GradScaler | None,
-        replay_tolerance: ReplayTolerance,
-    ) -> None:
-        self._ddps = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-        self._scaler = scaler
-        self._shards = shards = _fsdp_parameter_groups(model)
-        self.forward_communicates = bool(shards)
-        # DDP records a static graph in its first backward, which fails under `no_sync`.
-        self.backward_communicates = any(
-            ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued
-            for ddp in self._ddps
+    inside = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+    looks_around = may_be_wrapped and not inside
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    if engine and (isinstance(model, engine) or (looks_around and wrappers_around(model, engine))):
+        raise ValueError(
+            "the model is a DeepSpeed engine, or a part of one. "
+            "Use mpcl.integrations.deepspeed.cached_backward, and pass the engine."
         )
-        group: GroupLike = None
-        averages = False
-        if self._ddps:
-            group, averages = self._ddps[0].process_group, not self._ddps[0]._comm_hooks
-        elif shards:
-            group, averages = _fsdp_group(shards), shards[0].gradient_divide_factor is None
-        # A wrapper reduces only the gradients that come through its own forward.
-        self._reduced = [] if group is None else list(model.parameters())
-        dtypes = {parameter.dtype for parameter in model.parameters()}
-        step = TwoPassStep(
-            loss,
-            group=group,
-            replay_tolerance=replay_tolerance,
-            engine_averages=averages,
-            model_dtypes=dtypes | {shard.mp_policy.param_dtype for shard in shards},
+    around = wrappers_around(model, DistributedDataParallel) if looks_around else []
+    if len(around) > 1:
+        raise ValueError(
+            "the model is a part of several DistributedDataParallel modules. "
+            "Pass the one that is to reduce its gradients."
         )
-        super().__init__(model, step, [group or step.peers().group or "local"])
-
-    def run(self, chunks: Iterable[Any]) -> Tensor:
-        try:
-            return super().run(chunks)
-        except Exception:
-            for ddp in self._ddps:
-                # It may be waiting for a backward that will not come.
-                ddp.reducer._reset_state()
-                ddp.require_forward_param_sync = True
-            # Left whole, a module would hide its sharded gradients from `zero_grad`.
-            for shard in self._shards:
-                shard.reshard()
-            raise
-
-    def begin(self) -> None:
-        # Left to DDP's first forward, the broadcast would be undone with the first pass.
-        for ddp in self._ddps:
-            if ddp.will_sync_module_buffers():
-                ddp._sync_buffers()
-            ddp.require_forward_param_sync = False
-
-    def solve(self) -> None:
-        scale = self._scaler.get_scale() if self._scaler else 1.0
-        self.step.solve(loss_scale=scale, own_parameters_except=self._reduced)
-
-    @contextmanager
-    def accumulating(self, is_last: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not (is_last or self.backward_communicates):
-                for ddp in self._ddps:
-                    stack.enter_context(ddp.no_sync())
-            for ddp in self._ddps:
-                ddp.require_forward_param_sync = False
-            yield
-
-    def backward(self, surrogate: Tensor, is_last: bool) -> None:
-        (self._scaler.scale(surrogate) if self._scaler else surrogate).backward()
-
-
-def _fsdp_parameter_groups(model: nn.Module) -> list[Any]:
-    # A program that uses FSDP has imported it, and the others need not wait for that.
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
-        return []
-    groups: list[Any] = []
-    for module in model.modules():
-        if isinstance(module, fsdp.FullyShardedDataParallel):
-            raise ValueError(
-                "cached_backward does not support FullyShardedDataParallel. "
-                "Shard the model with torch.distributed.fsdp.fully_shard."
-            )
-        if isinstance(module, fsdp.FSDPModule):
-            state = module._get_fsdp_state()
-            several = getattr(state, "_fsdp_param_groups", None)  # older torch has at most one
-            groups += [state._fsdp_param_group] if several is None else several
-    return [group for group in groups if group is not None]
-
-
-def _fsdp_group(shards: list[Any]) -> GroupLike:
-    # Experts may be sharded over fewer ranks than hold the batch.
-    mesh = max((shard.mesh_info.mesh for shard in shards), key=lambda mesh: mesh.size())
-    if mesh.ndim == 1:
-        return mesh.get_group()
-    return dist.group.WORLD if mesh.size() == dist.get_world_size() else mesh._flatten().get_group()
+    return inside or around

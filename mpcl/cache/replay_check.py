@@ -1,5 +1,6 @@
 """Compares the second pass's outputs with the first's, in one host sync for the whole step."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Literal, TypeAlias
@@ -7,15 +8,18 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from mpcl.cache.graph import nodes_behind
 from mpcl.errors import ReplayError
 
 ReplayTolerance: TypeAlias = Literal["auto"] | float | None
 
 # Kernels may round differently with and without a graph; another dropout mask is far beyond this.
 _AUTO = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+_HALF = {torch.float16, torch.bfloat16}
+_INSPECTED_NODES = 64
 _REMEDY = (
     "The model must give the same output when it is run again on the same data: draw random "
-    "numbers from torch's default generators, leave the batch unchanged, and keep state in "
+    "numbers from the global generators, leave the batch unchanged, and keep state in "
     "buffers. If the difference is only rounding, raise replay_tolerance. No optimizer step was "
     "taken; zero the gradients before you go on."
 )
@@ -37,7 +41,8 @@ class ReplayCheck:
     ) -> None:
         check_tolerance(tolerance)
         # A float32 output may have been computed in half precision.
-        self._narrow_dtypes = {torch.float16, torch.bfloat16}.intersection(model_dtypes)
+        self._narrow_dtypes = _HALF.intersection(model_dtypes)
+        self._inspected: set[tuple[str, ...]] = set()
         self._tolerance = tolerance
         self._differences: list[tuple[str, Tensor, float]] = []
 
@@ -51,8 +56,11 @@ class ReplayCheck:
             )
         if self._tolerance is None:
             return
+        if self._tolerance == "auto" and tuple(again) not in self._inspected:
+            self._inspected.add(tuple(again))
+            self._narrow_dtypes |= _HALF & _recent_dtypes(again.values())
         for name, old in first.items():
-            new = again[name].detach().to(old.device)
+            old, new = old.detach(), again[name].detach().to(old.device)
             if old.is_floating_point():
                 wide = torch.promote_types(old.dtype, torch.float32)
                 old, change = old.to(wide), (new.to(wide) - old.to(wide)).norm()
@@ -83,3 +91,9 @@ class ReplayCheck:
         if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
             dtypes.append(torch.get_autocast_dtype(x.device.type))
         return max(_AUTO.get(dtype, _AUTO[torch.bfloat16]) for dtype in dtypes)
+
+
+def _recent_dtypes(outputs: Iterable[Tensor]) -> set[torch.dtype]:
+    """What the last operations gave, which shows an autocast inside the model's forward."""
+    nodes = itertools.islice(nodes_behind(outputs), _INSPECTED_NODES)
+    return {result.dtype for node in nodes for result in node._input_metadata}

@@ -1,236 +1,279 @@
-"""One two-pass step, as every engine's adapter drives it."""
+"""The sequence of a step, for every engine.
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+1. The ranks meet: each has its data, and its settings are sound.
+2. First pass: each microbatch runs forward, and keeps its graph or what it needs to run again.
+3. The loss runs once, on all microbatches of all replicas, and their gradients are cached.
+4. Second pass: each microbatch, kept or replayed, backpropagates a surrogate, a zero whose gradient
+   is the cached one. The microbatches of `once` come first, and the loss ends after them.
+5. The ranks meet again, before the optimizer may step.
+
+Each meeting drains a GPU's queue. Without model parallelism, the loss's own handshake stands for
+the two around step 3.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpcl.cache import solve
-from mpcl.cache.output import MICROBATCH_LOSS, Output
-from mpcl.cache.replay_check import ReplayCheck, ReplayTolerance
-from mpcl.comm import (
-    DEFAULT_TIMEOUT,
-    GroupLike,
-    Peers,
-    engine_group,
-    handshake,
-    raise_together,
-    resolve,
-)
-from mpcl.errors import RankMismatchError, ReplayError
-from mpcl.losses.backward import Gradient, with_gradients
-from mpcl.losses.base import Loss
-from mpcl.losses.clip import image_text_contrastive_loss
-from mpcl.losses.swav import swav_loss
+from mpcl.cache import keep as keeping
+from mpcl.cache.engine import Counts, Engine
+from mpcl.cache.faults import Faults, fewest_groups
+from mpcl.cache.gradients import GradientCache, zero_gradients
+from mpcl.cache.keep import Budget, Keep, Limits
+from mpcl.cache.microbatches import Microbatches
+from mpcl.cache.objective import LossLike, Objective
+from mpcl.cache.output import Output
+from mpcl.cache.replay_check import ReplayCheck, ReplayTolerance, check_tolerance
+from mpcl.cache.state import RandomState, forget_cached_weights, without_fast_path
+from mpcl.comm import Span, all_max, resolve
 
-__all__ = ["LossLike", "ReplayTolerance", "TwoPassStep"]
-
-LossLike: TypeAlias = Callable[..., Tensor]
-CALLER = "the two-pass step"
-_MODULE_FORMS = {
-    id(image_text_contrastive_loss): "mpcl.ClipLoss() with logit_scale = 1 / temperature",
-    id(swav_loss): "mpcl.SwAVLoss(...)",
-}
+Run = Callable[[], Any]
+# bfloat16 has 8 bits: a sum of equal terms loses 3% at 64 of them, and stops growing at 256.
+_BFLOAT16_WARNING_TERMS, _BFLOAT16_MOST_TERMS = 32, 256
 
 
-class TwoPassStep:
-    """The order of a step is:
+def check_options(
+    loss: LossLike, keep: Keep, replay_tolerance: ReplayTolerance, has_once: bool = False
+) -> None:
+    """For adapters that take their options long before the first step."""
+    objective = Objective(loss)
+    if has_once:
+        objective.check_once()
+    keeping.limits(keep)
+    check_tolerance(replay_tolerance)
 
-    1. `collect` each microbatch's output, computed without a graph.
-    2. `solve`, on the ranks that collected. Then `raise_errors`, on all the model's ranks.
-    3. Replay each microbatch, and backpropagate its `surrogate`. Then `raise_errors` again.
 
-    Only `raise_errors` raises. The rest record their error, so that a pipeline can drain.
+class Step:
+    """One step. `run` drives the engine, whose passes call the other public methods.
 
     Args:
-        loss: an mpcl loss, or a callable that takes a list of microbatches for each argument.
-        group: the engine's data-parallel group, which a loss's `group=None` then stands for.
-        engine_averages: the engine is known to average the gradients over that group.
-        token_groups: further groups that the engine averages over, whose ranks hold the same rows
-            but may hold other tokens of a `microbatch_loss`.
-        model_dtypes: what the model computes in, which an "auto" tolerance allows for.
+        training: False takes only the first pass, gives the value and leaves a loss's state alone.
     """
 
     def __init__(
         self,
+        engine: Engine,
         loss: LossLike,
         *,
-        group: GroupLike = None,
+        keep: Keep = 0,
         replay_tolerance: ReplayTolerance = "auto",
-        engine_averages: bool = True,
-        token_groups: Sequence[GroupLike] = (),
-        model_dtypes: Iterable[torch.dtype] = (),
-    ) -> None:
-        if isinstance(loss, type) or not callable(loss):
-            raise ValueError(
-                f"loss must be a loss object, such as mpcl.ClipLoss(), or a function; got {loss!r}."
-            )
-        if module := _MODULE_FORMS.get(id(getattr(loss, "func", loss))):
-            raise ValueError(
-                f"this function cannot merge microbatches. Use {module}, which is the same loss."
-            )
-        self._loss, self._group, self._token_groups = loss, group, token_groups
-        self._options = loss.options if isinstance(loss, Loss) else None
-        self._sums = self._options is not None and self._options.grad_reduction == "sum"
-        if self._sums and engine_averages:
-            raise ValueError(
-                'the loss has grad_reduction="sum", but this engine averages gradients over the '
-                'data-parallel group. Use the default, grad_reduction="mean".'
-            )
-        self._check = ReplayCheck(replay_tolerance, model_dtypes)
-        self._outputs: list[Output] = []
-        self._gradients: list[dict[str, Tensor]] = []
-        self.timeout = self._options.timeout if self._options else DEFAULT_TIMEOUT
-        self.error: Exception | None = None
-        # Set by `solve`: the global loss, and the figures of a loss with `stats=True`.
-        self.value: Tensor | None = None
-        self.stats: dict[str, Tensor] = {}
-
-    def peers(self) -> Peers:
-        """The ranks whose rows make up the loss's batch."""
-        with engine_group(self._group):
-            return resolve(self._options.group if self._options else None, self.timeout)
-
-    @contextmanager
-    def recording_errors(self) -> Iterator[None]:
-        """Keep the first error for `raise_errors`, and carry on after the block."""
-        try:
-            yield
-        except Exception as error:
-            self.error = self.error or error
-
-    def collect(self, output: Any) -> None:
-        with self.recording_errors():
-            # A copy, since a view would keep a whole activation alive.
-            self._outputs.append(self._read(output).map(lambda x: x.detach().clone()))
-
-    def solve(
-        self,
-        *,
         training: bool = True,
-        loss_scale: Tensor | float | None = None,
-        own_parameters_except: Iterable[Tensor] | None = None,
-        one_pass: bool = False,
     ) -> None:
-        """Run the loss on all that was collected. Every rank of its group must call this.
+        self.objective = Objective(loss, engine.group, engine.averages, engine.token_axes)
+        self.faults, self.training = Faults(), training
+        self._engine, self._keep = engine, keep
+        check = ReplayCheck(replay_tolerance, engine.dtypes())
+        self._cache = GradientCache(self.objective, check, engine.reduced_parameters())
+        timeout = self.objective.timeout
+        self._replicas = resolve(engine.group or self.objective.peers().group or "local", timeout)
+        self._model_axes = [resolve(axis, timeout) for axis in engine.model_axes]
+        self._everyone = fewest_groups([self._replicas, *self._model_axes])
+        self._lockstep = fewest_groups(
+            [resolve(axis, timeout) if axis else self._replicas for axis in engine.lockstep_axes]
+        )
+        self._parts: list[Microbatches] = []
+        self._concluded = False
+        # This rank's microbatches, and the most of any rank.
+        self.counts = self.most = Counts(0)
 
-        Args:
-            training: False computes only the value, and leaves a loss's state as it is.
-            loss_scale: what the engine multiplies a loss by.
-            own_parameters_except: lets a plain callable use parameters that do not come through
-                the model's output, except these, which the engine reduces. None refuses all.
-            one_pass: this runs for every microbatch, so a loss's `handshake=False` holds here too.
-        """
-        mode = torch.enable_grad() if training else solve.evaluating(self._loss)
-        with self.recording_errors(), engine_group(self._group), mode:
-            leaves = [solve.as_leaves(x, widen=self._options is not None) for x in self._outputs]
-            value = self._evaluate(leaves, one_pass)
-            self.value, self.stats = value.detach().clone(), dict(getattr(self._loss, "stats", {}))
-            if training:
-                solve.refuse_other_leaves(value, leaves, own_parameters_except)
-                self._cache_gradients(value, leaves, loss_scale)
+    @property
+    def value(self) -> Tensor:
+        """The global loss, where the loss runs; zero until it is known."""
+        value = self._cache.value
+        return torch.zeros((), device=self._engine.device()) if value is None else value
 
-    def surrogate(self, index: int, output: Any, factor: float = 1.0) -> Tensor:
-        """A zero whose gradient is `factor` times the one cached for microbatch `index`.
+    @property
+    def has_peers(self) -> bool:
+        return bool(self._everyone)
 
-        Each microbatch gives its gradient once. With `factor=0` it can be replayed again as
-        padding. After an error the gradient is zero, but still reaches every output.
-        """
-        with self.recording_errors():
-            if self.error is None:
-                return self._surrogate(index, self._read(output).tensors(), factor)
-        tensors = Output({0: dict(output) if hasattr(output, "keys") else output}).tensors()
-        return _zero_with_gradients([(x, torch.zeros_like(x)) for x in tensors.values()], 0.0)
+    @property
+    def stats(self) -> dict[str, Tensor]:
+        """The loss's figures and the model's reports, once the step has run."""
+        return self._cache.stats
 
-    def raise_errors(self, groups: Sequence[GroupLike]) -> None:
-        """Raise any rank's error on every rank. `groups` are the axes of the parallel layout."""
-        with self.recording_errors():
-            self._check.conclude()
-        # A rank that times out in the loss must still find the others listening.
-        raise_together(self.error, [resolve(g, self.timeout + 5) for g in groups], CALLER)
+    def run(self) -> None:
+        engine = self._engine
+        try:
+            self._start()
+            with without_fast_path(self.training):
+                engine.first_pass(self)
+                self._solve()
+                if self.training:
+                    self._settle_kept_graphs()
+                    forget_cached_weights(casts=True)
+                    engine.second_pass(self)
+                    self.restore_buffers()
+                    self.conclude()
+            if engine.runs_loss:
+                self._cache.publish()
+            if self._budget.logs:
+                keeping.log(engine.parts[0], self.counts, [x.records for x in self._parts])
+        except Exception:
+            engine.abandon()
+            raise
+        finally:
+            # An error's traceback holds this object, and must not hold the graphs.
+            self._parts.clear()
+            forget_cached_weights()
+
+    def run_first(self, run: Run, part: int = 0, padding: bool = False) -> Any:
+        """The next microbatch's output from `run`, or None where it goes to the loss."""
+        call = self._parts[part].run_first if self.training else _without_graph
+        if not self._feeds_loss(part):
+            return call(run, padding)
+        output = call(lambda: self._read(run()).cloned(), padding)
+        if not padding and self.faults.error is None:
+            with self.faults.recording():
+                self._cache.collect(output)
+        return None
+
+    def may_replay(self, index: int) -> bool:
+        """False if this microbatch's batch will not be needed again."""
+        return self.training and not self._budget.is_certain(index)
+
+    def is_kept(self, index: int, part: int = 0) -> bool:
+        return self._parts[part].records[index].is_kept
+
+    def run_once(self, run: Run, part: int = 0, padding: bool = False) -> Any:
+        """The next `once` microbatch's output, or its surrogate where it goes to the loss."""
+        output = self._parts[part].run_once(run, padding)
+        if not self._feeds_loss(part):
+            return output
+        output = self._read(output)
+        with self.faults.recording():
+            if not padding and self.faults.error is None:
+                return self._cache.score(output)
+        return zero_gradients(output.tensors())
+
+    def finish_once(self) -> None:
+        """Sum the other side's gradient over the replicas. A rank with a fault takes part too."""
+        with self.faults.recording():
+            self._cache.finish_once()
+
+    def run_again(self, index: int, run: Run, part: int = 0) -> Any:
+        """A microbatch's output with a graph, or its surrogate. A kept one does not call `run`."""
+        if not self._feeds_loss(part):
+            return self._parts[part].run_again(index, run)
+        self.finish_once()
+        is_replay = not self.is_kept(index, part)
+        output = self._parts[part].run_again(index, lambda: self._read(run()))
+        with self.faults.recording():
+            if self.faults.error is None:
+                return self._cache.surrogate(index, output, is_replay)
+        return zero_gradients(output.tensors())
+
+    def restore_buffers(self) -> None:
+        """Leave the buffers as one pass would have. Call it sooner to change them in the pass."""
+        for part in self._parts:
+            part.restore_buffers()
+
+    def meet(self, **figures: float) -> dict[str, Span]:
+        """Raise any rank's fault on every rank."""
+        with self.faults.recording():
+            self._cache.check.conclude()
+        return self.faults.meet(self._everyone, figures)
+
+    def conclude(self) -> None:
+        """The last meeting. Only the first call counts."""
+        if not self._concluded:
+            self._concluded = True
+            self._engine.finish(self.meet(**self._engine.figures()))
+
+    def _start(self) -> None:
+        engine, limits = self._engine, Limits(0)
+        with self.faults.recording():
+            limits = keeping.limits(self._keep)
+            if self.training and not torch.is_grad_enabled():
+                raise ValueError("the step needs gradients. Call it outside torch.no_grad().")
+            self.counts = engine.prepare(self)
+            if self.counts.once:
+                self.objective.check_once()
+            if self.training:
+                self._check_bfloat16_sums()
+        figures = {**self.counts._asdict(), "keep": 0 if engine.cannot_keep else limits.code}
+        spans = self.faults.meet(self._everyone, figures, engine.has_data)
+        self.most = Counts(int(spans["first"].high), int(spans["once"].high))
+        if self.most.once and not spans["once"].low:
+            raise ValueError(
+                "`once` is empty on some ranks only. Give every rank at least one such "
+                "microbatch, which may have no rows."
+            )
+        turns = self.most if engine.pads else self.counts
+        if engine.cannot_keep or not self.training:
+            if self.training and limits.graphs:
+                keeping.warn_once(engine.parts[0], str(engine.cannot_keep))
+            limits = Limits(0)
+        elif sum(turns) == 1:  # a replay would build the same graph
+            limits = Limits(1)
+        # Under a size, only a rank itself knows what fits.
+        settles = bool(self._lockstep) and (spans["keep"].varies or spans["keep"].low < 0)
+        speaks = self.training and not any(x.rank for x in (self._replicas, *self._lockstep))
+        logs = speaks and keeping.is_due_to_log(engine.parts[0])
+        self._budget = Budget(*limits, engine.device(), settles, logs)
+        devices = {engine.device(), *(p.device for x in engine.parts for p in x.parameters())}
+
+        def random_state() -> RandomState:
+            return RandomState(devices, engine.trackers())
+
+        self._parts = [
+            Microbatches(part, self._budget, random_state, self.objective.loss)
+            for part in engine.parts
+        ]
+
+    def _solve(self) -> None:
+        engine = self._engine
+        peers = self.objective.peers() if engine.runs_loss else None
+        reaches_everyone = not any(axis.size > 1 for axis in self._model_axes) and (
+            peers is not None and peers.group is self._replicas.group
+        )
+        if not reaches_everyone:
+            # Before the loss, whose state must not advance on a failed stage's placeholders.
+            self.faults.meet(self._everyone)
+        all_know = False
+        if engine.runs_loss:
+            scale = engine.loss_scale() if self.training else None
+            all_know = self._cache.solve(self.faults, scale, has_once=bool(self.counts.once))
+        if not reaches_everyone or not (self.training or all_know):
+            self.faults.meet(self._everyone)
+        elif all_know and self.faults.error:
+            raise self.faults.error
+        # Any other fault came after the loss's last message, and waits for the last meeting.
+
+    def _settle_kept_graphs(self) -> None:
+        """Ranks that communicate inside forward replay every microbatch that any of them must."""
+        if not self._budget.settles:
+            return
+        records = [record for part in self._parts for record in part.records]
+        replays = torch.tensor([not record.is_kept for record in records], dtype=torch.int64)
+        for peers in self._lockstep:
+            replays = all_max(peers, replays.to(peers.device(self._engine.device())))
+        for record, must_replay in zip(records, replays.tolist(), strict=True):
+            if must_replay:
+                record.drop_graph()
+
+    def _check_bfloat16_sums(self) -> None:
+        remedy, terms = self._engine.float32_sums_remedy, sum(self.counts)
+        if remedy and terms > _BFLOAT16_WARNING_TERMS:
+            message = (
+                f"the engine adds up the gradients of {terms} microbatches in bfloat16, where "
+                f"small terms are lost. {remedy}, or use fewer, larger microbatches."
+            )
+            if terms > _BFLOAT16_MOST_TERMS:
+                raise ValueError(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _feeds_loss(self, part: int) -> bool:
+        return self._engine.runs_loss and part == len(self._parts) - 1
 
     def _read(self, output: Any) -> Output:
-        return Output.of(output, self._loss.positional if isinstance(self._loss, Loss) else None)
-
-    def _evaluate(self, leaves: Sequence[Output], one_pass: bool) -> Tensor:
-        peers = self.peers()
-        with self.recording_errors():
-            call = solve.merged_call(self._loss, self._outputs, leaves)
-        given = [
-            name for output in leaves[:1] for name, x in output.arguments.items() if x is not None
-        ]
-        trusts_ranks = one_pass and self._options is not None and not self._options.handshake
-        self._agree(Peers() if trusts_ranks else peers, given)
-        value = call() if self._options else self._call_together(call, peers)
-        if MICROBATCH_LOSS in given:
-            groups = [peers, *(resolve(group, self.timeout) for group in self._token_groups)]
-            value = value + solve.microbatch_mean(leaves, groups, value, averaged=not self._sums)
-        return value
-
-    def _agree(self, peers: Peers, given: Sequence[str | int]) -> None:
-        """One handshake when all is well; a second makes the error when it is not."""
-        figures = {"failed": self.error is not None, "given": zlib.crc32(repr(given).encode())}
-        table = handshake(peers, CALLER, figures=figures)
-        if any(table["failed"]):
-            raise_together(self.error, [peers], CALLER)
-        if len(set(table["given"])) > 1:
-            handshake(peers, CALLER, terms={"what the model returns": given})
-
-    def _call_together(self, call: Callable[[], Tensor], peers: Peers) -> Tensor:
-        """Unlike an mpcl loss, a plain callable can fail on one rank alone."""
-        with self.recording_errors():
-            value = solve.checked_value(call())
-        try:
-            raise_together(self.error, [peers], CALLER)
-        except RankMismatchError as mismatch:
-            if self.error is None or mismatch is self.error:
-                raise
-            # We met the others in one of the callable's collectives. They now come here too.
-            raise_together(self.error, [peers], CALLER)
-        return value
-
-    def _cache_gradients(
-        self, value: Tensor, leaves: Sequence[Output], loss_scale: Tensor | float | None
-    ) -> None:
-        # A one-element scale would broadcast a 0-dim gradient.
-        scale = loss_scale.reshape(()) if isinstance(loss_scale, Tensor) else loss_scale or 1.0
-        if value.requires_grad:
-            (value * scale).backward()
-        elif self._options is None:
-            raise ValueError("the loss's result has no gradient. Return it without detaching it.")
-        # Copies: several leaves' gradients may share their memory, and backward overwrites it.
-        self._gradients = [
-            {
-                name: x.grad.to(torch.promote_types(x.dtype, torch.float32)) / scale
-                for name, x in output.tensors().items()
-                if x.grad is not None
-            }
-            for output in leaves
-        ]
-
-    def _surrogate(self, index: int, tensors: dict[str, Tensor], factor: float) -> Tensor:
-        if index >= len(self._gradients):
-            raise ReplayError(
-                f"the second pass has more than the first's {len(self._gradients)} microbatches. "
-                "Compute the loss's arguments once for each microbatch."
-            )
-        cached = self._gradients[index]
-        if factor:
-            self._check.compare(index, self._outputs[index].tensors(), tensors)
-        if factor and cached:
-            pairs = [(tensors[name], gradient) for name, gradient in cached.items()]
-        else:  # padding, or a microbatch that the loss ignored: the engine still needs a backward
-            pairs = [(tensors[name], torch.zeros_like(tensors[name])) for name in cached or tensors]
-        return _zero_with_gradients(pairs, factor)
+        with self.faults.recording():
+            return self.objective.read(output)
+        return Output.unnamed(output)
 
 
-def _zero_with_gradients(pairs: Sequence[tuple[Tensor, Tensor]], factor: float) -> Tensor:
-    # Ids and a scale may be on the CPU while the features are not.
-    device = next((x.device for x, _ in pairs if not x.is_cpu), torch.device("cpu"))
-    is_double = any(x.dtype == torch.float64 for x, _ in pairs)
-    zero = torch.zeros((), dtype=torch.float64 if is_double else torch.float32, device=device)
-    gradients = [Gradient(x, g.to(device), zero + factor) for x, g in pairs if x.requires_grad]
-    return with_gradients(zero, gradients)
+def _without_graph(run: Run, padding: bool) -> Any:
+    with torch.no_grad():
+        return run()

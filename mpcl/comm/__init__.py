@@ -8,26 +8,30 @@ from mpcl.comm.collectives import (
     swap,
 )
 from mpcl.comm.eager import never_compiled
-from mpcl.comm.exchange import EXCHANGES, Exchange, Part, Visit, open_exchange
+from mpcl.comm.exchange import EXCHANGES, Exchange, Gathered, Part, Visit, open_exchange
 from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
-from mpcl.comm.handshake import by_rank, disagreement, gather_objects, handshake
+from mpcl.comm.handshake import also_agreeing, by_rank, disagreement, gather_objects, handshake
 from mpcl.comm.rows import gather_rows
-from mpcl.comm.status import raise_together
+from mpcl.comm.status import Fault, Span, share_status
 from mpcl.comm.wire import Traffic, all_max, all_sum, metered
 
 __all__ = [
     "DEFAULT_TIMEOUT",
     "EXCHANGES",
     "Exchange",
+    "Fault",
+    "Gathered",
     "GroupLike",
     "Part",
     "Peers",
     "Route",
+    "Span",
     "Traffic",
     "Visit",
     "all_gather",
     "all_max",
     "all_sum",
+    "also_agreeing",
     "by_rank",
     "disagreement",
     "engine_group",
@@ -39,7 +43,7 @@ __all__ = [
     "neighbour_exchange_bidir",
     "never_compiled",
     "open_exchange",
-    "raise_together",
     "resolve",
+    "share_status",
     "swap",
 ]

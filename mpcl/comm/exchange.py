@@ -55,19 +55,36 @@ def open_exchange(kind: str, peers: Peers, block: Mapping[str, Part]) -> Exchang
     return _Gather(peers, block) if kind == "gather" else _Ring(peers, block, LANES[kind])
 
 
-class _Gather:
-    """One visit to the whole batch, which is gathered once however often it is visited."""
+class Gathered:
+    """One visit to the whole batch, which is gathered once however often it is visited.
+
+    Visits do not communicate: their gradients add up here until `send_home`.
+    """
 
     def __init__(self, peers: Peers, block: Mapping[str, Part]) -> None:
         self._peers, self._block = peers, block
         self._rows = {name: gather_rows(peers, *part) for name, part in block.items()}
+        self._sums: dict[str, Tensor] = {}
 
     def visits(self, gradients: Mapping[str, Tensor] | None = None) -> Iterator[Visit]:
-        homes = gradients or {}
-        sums = {name: home.new_zeros(self._rows[name].shape) for name, home in homes.items()}
+        sums = {name: self._sum_for(name, home) for name, home in (gradients or {}).items()}
         yield Visit(self._rows, dict.fromkeys(self._rows, 0), sums)
-        for name, home in homes.items():
-            home += sum_rows_home(self._peers, sums.pop(name), self._block[name].counts)
+
+    def send_home(self, gradients: Mapping[str, Tensor]) -> None:
+        for name, home in gradients.items():
+            home += sum_rows_home(self._peers, self._sum_for(name, home), self._block[name].counts)
+            del self._sums[name]
+
+    def _sum_for(self, name: str, home: Tensor) -> Tensor:
+        if name not in self._sums:
+            self._sums[name] = home.new_zeros(self._rows[name].shape)
+        return self._sums[name]
+
+
+class _Gather(Gathered):
+    def visits(self, gradients: Mapping[str, Tensor] | None = None) -> Iterator[Visit]:
+        yield from super().visits(gradients)
+        self.send_home(gradients or {})
 
 
 class _Ring:

@@ -7,7 +7,9 @@ a problem, do the texts travel too, to make the error.
 import hashlib
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +22,18 @@ from mpcl.errors import RankMismatchError, RankTimeoutError
 
 _MESSAGE_LENGTH = 16
 _DIGEST_BYTES = 6  # exact in float64
+
+_outer_terms: ContextVar[Mapping[str, object] | None] = ContextVar("mpcl_terms", default=None)
+
+
+@contextmanager
+def also_agreeing(terms: Mapping[str, object]) -> Iterator[None]:
+    """Handshakes within the block compare these terms too, which saves their caller its own."""
+    token = _outer_terms.set(terms)
+    try:
+        yield
+    finally:
+        _outer_terms.reset(token)
 
 
 def handshake(
@@ -46,7 +60,8 @@ def handshake(
             raise ValueError(f"{caller}: {problem}")
         return {name: [float(figure)] for name, figure in figures.items()}
 
-    texts = {"the call": caller} | {name: str(term) for name, term in (terms or {}).items()}
+    terms = {**(_outer_terms.get() or {}), **(terms or {})}
+    texts = {"the call": caller} | {name: str(term) for name, term in terms.items()}
     digest = hashlib.blake2b(repr(texts).encode(), digest_size=_DIGEST_BYTES).digest()
     numbers = [int.from_bytes(digest), bool(problem), *figures.values()]
     message = _pack(numbers, peers.device(device))

@@ -1,7 +1,10 @@
-"""Makes an error that some ranks met the error of all."""
+"""Tells every rank the worst error that any rank has met."""
 
 import builtins
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
 
 from mpcl import errors
 from mpcl.comm.groups import Peers
@@ -9,43 +12,67 @@ from mpcl.comm.handshake import gather_objects, handshake
 from mpcl.comm.presence import failure_of
 
 
-def raise_together(error: Exception | None, groups: Sequence[Peers], caller: str) -> None:
-    """Raise on every rank if any has an `error`; every rank must call this.
+class Span(NamedTuple):
+    """The range of a number over the ranks."""
 
-    The news crosses `groups` in turn, so the groups along each axis of a parallel layout reach
-    the whole model. A rank raises its own error, or a copy of the first that it hears of.
+    low: float
+    high: float
+
+    @property
+    def varies(self) -> bool:
+        return self.low != self.high
+
+
+class Fault(NamedTuple):
+    """`report` is set on a copy of another rank's error, and names that rank."""
+
+    error: Exception
+    severity: int
+    report: str | None = None
+
+
+def share_status(
+    fault: Fault | None, groups: Sequence[Peers], caller: str, figures: Mapping[str, float]
+) -> tuple[Fault | None, dict[str, Span]]:
+    """The most severe fault of any rank, this rank's own on a tie, and each figure's range.
+
+    Every rank must call this. The news crosses `groups` in turn, one handshake each, so the
+    groups along each axis of a parallel layout reach the whole model.
     """
+    spans = {name: Span(x, x) for name, x in figures.items()}
     for peers in groups:
-        if peers.size == 1 or (error is not None and failure_of(peers)):
+        if peers.size == 1 or (fault and failure_of(peers)):
             continue
-        try:
-            if any(handshake(peers, caller, figures={"failed": error is not None})["failed"]):
-                reports = gather_objects(peers, None if error is None else _report(error, peers))
-                error = error or _rebuild(*next(report for report in reports if report))
-        except errors.RankTimeoutError as timeout:
-            error = error or timeout
-            break  # the ranks along the later axes have waited as long, and are giving up too
-    if error is not None:
-        raise error
+        message: dict[str, float] = {"severity": fault.severity if fault else 0}
+        for name, span in spans.items():
+            message |= {f"lowest {name}": span.low, f"highest {name}": span.high}
+        table = handshake(peers, caller, figures=message)
+        spans = {n: Span(min(table[f"lowest {n}"]), max(table[f"highest {n}"])) for n in spans}
+        if worst := int(max(table["severity"])):
+            own = fault if fault and fault.severity == worst else None
+            reports = gather_objects(peers, own and _report(own, peers))
+            kind, report = next(report for report in reports if report)
+            fault = own or Fault(_rebuild(kind, report), worst, report)
+    return fault, spans
 
 
-def _report(error: Exception, peers: Peers) -> tuple[str, str]:
+def _report(fault: Fault, peers: Peers) -> tuple[str, str]:
+    error = fault.error
     kind = next(kind for kind in type(error).__mro__ if _known_type(kind.__name__) is kind)
-    origin = f"{type(error).__name__} on {peers.name([peers.rank])}: "
-    return kind.__name__, getattr(error, "_mpcl_report", origin + str(error))
+    origin = f"{type(error).__name__} on {peers.name([peers.rank])}"
+    return kind.__name__, fault.report or f"{origin}: {error}"
 
 
 def _rebuild(kind: str, message: str) -> Exception:
     try:
-        error = (_known_type(kind) or RuntimeError)(message)
+        return (_known_type(kind) or RuntimeError)(message)
     except TypeError:  # its constructor wants more than a message
-        error = RuntimeError(message)
-    vars(error)["_mpcl_report"] = message
-    return error
+        return RuntimeError(message)
 
 
 def _known_type(name: str) -> type[Exception] | None:
     # A StopIteration would end the caller's training loop in silence.
     if name == "StopIteration":
         return None
-    return getattr(errors, name, None) or getattr(builtins, name, None)
+    found = (getattr(owner, name, None) for owner in (errors, builtins, torch))
+    return next((x for x in found if isinstance(x, type) and issubclass(x, Exception)), None)

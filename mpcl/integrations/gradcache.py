@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache import Buffers, RandomState, ReplayTolerance
+from mpcl.cache import RandomState, ReplayTolerance
+from mpcl.cache.keep import Budget
+from mpcl.cache.microbatches import Microbatches
 from mpcl.cache.replay_check import ReplayCheck, check_tolerance
+from mpcl.cache.state import forget_cached_weights, without_fast_path
 from mpcl.comm import GroupLike, all_gather
 from mpcl.losses.inputs import describe
 
@@ -51,23 +54,23 @@ def cached(
 
 
 class _Call:
+    """One microbatch. The caller, not a `Step`, runs the loss and orders the replays."""
+
     def __init__(self, func: Any, args: Any, kwargs: Any, tolerance: ReplayTolerance) -> None:
         self._run, self._tolerance = functools.partial(func, *args, **kwargs), tolerance
         given = [func, getattr(func, "__self__", None), *tree_leaves((args, kwargs))]
-        self._modules = [x for x in given if isinstance(x, nn.Module)]
-        self._devices = {x.device for x in given if isinstance(x, Tensor)}
-        self._state = RandomState(self._devices)
+        modules = nn.ModuleList(x for x in given if isinstance(x, nn.Module))
+        devices = {x.device for x in given if isinstance(x, Tensor)}
+        self._microbatch = Microbatches(modules, Budget(), lambda: RandomState(devices))
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", *([accelerator.type] if accelerator else []))
         ]
-        with torch.no_grad():
-            self.leaves = [x.clone() for x in _tensors(self._run())]
-        for leaf in self.leaves:
-            leaf.requires_grad_(leaf.is_floating_point())
-        # Autocast would reuse the weights that it has just cast without a graph.
-        torch.clear_autocast_cache()
+        with without_fast_path():
+            outputs = _tensors(self._microbatch.run_first(self._run))
+        self.leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in outputs]
+        forget_cached_weights(casts=True)
 
     def replay(self, cache_reps: _Outputs) -> None:
         reps = _tensors(cache_reps)
@@ -77,20 +80,18 @@ class _Call:
                 "Run the loss's backward first, then pass the tensors that came with the closure."
             )
         check = ReplayCheck(self._tolerance)
-        with ExitStack() as afterwards:
-            afterwards.callback(RandomState(self._devices).restore)
-            afterwards.callback(Buffers(*self._modules).restore)
-            self._state.restore()
-            with ExitStack() as as_before, torch.enable_grad():
+        with self._microbatch.keeping_buffers():
+            with ExitStack() as as_before, torch.enable_grad(), without_fast_path():
                 for kind, dtype, enabled in self._autocasts:
                     as_before.enter_context(torch.autocast(kind, dtype, enabled))
-                outputs = _tensors(self._run())
+                outputs = _tensors(self._microbatch.run_again(0, self._run))
                 check.compare(0, _named(reps), _named(outputs))
             check.conclude()
-            learning = [i for i, x in enumerate(outputs) if x.requires_grad]
-            learning = [i for i in learning if reps[i].grad is not None]
-            gradients: Any = [reps[i].grad for i in learning]
-            torch.autograd.backward([outputs[i] for i in learning], gradients)
+            pairs = zip(outputs, reps, strict=True)
+            learning: Any = [
+                (x, r.grad) for x, r in pairs if x.requires_grad and r.grad is not None
+            ]
+            torch.autograd.backward([x for x, _ in learning], [grad for _, grad in learning])
 
 
 def _tensors(outputs: _Outputs) -> Sequence[Tensor]:
@@ -105,7 +106,7 @@ def _are_tensors(items: Any, kind: Any) -> bool:
 
 
 def _named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {f"output {index}": x.detach() for index, x in enumerate(tensors)}
+    return {f"output {index}": x for index, x in enumerate(tensors)}
 
 
 def cat_input_tensor(func: Callable[..., _Result]) -> Callable[..., _Result]:

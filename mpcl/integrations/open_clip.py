@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mpcl.comm import GroupLike
 from mpcl.losses import clip, siglip
-from mpcl.losses.base import Loss
+from mpcl.losses.base import Arguments, Loss, Scorer
 from mpcl.losses.options import one_of
 
 __all__ = ["ClipLoss", "SigLipLoss"]
@@ -27,15 +27,26 @@ _EXCHANGES = {
 class _DropIn(Loss):
     def __init__(self, loss: Loss, rank: int, world_size: int) -> None:
         super().__init__(loss.options)
-        self.loss, self.positional = loss, loss.positional
+        self.loss, self.positional, self.optional = loss, loss.positional[:3], ("logit_bias",)
         self.rank, self.world_size = rank, world_size
 
-    def _value(self, images: Tensor, texts: Tensor, *scalars: Tensor | float) -> Tensor:
+    def rows_stand_alone(self) -> bool:
+        return self.loss.rows_stand_alone()
+
+    def scorer(self, others: Arguments) -> Scorer:
+        self._check_world_size()
+        bias = others.get("logit_bias")
+        return self.loss.scorer({**others, "logit_bias": 0.0 if bias is None else bias})
+
+    def _check_world_size(self) -> None:
         if self.options.group is None and (size := self.peers().size) != self.world_size:
             raise ValueError(
                 f"world_size is {self.world_size}, but the default process group has {size} ranks. "
                 "Initialise torch.distributed, or pass the ranks that share a batch as group=."
             )
+
+    def _value(self, images: Tensor, texts: Tensor, *scalars: Tensor | float) -> Tensor:
+        self._check_world_size()
         # Under autocast one tower may end in float32 and the other in half precision.
         dtype = torch.promote_types(images.dtype, texts.dtype)
         return self.loss(images.to(dtype), texts.to(dtype), *scalars)

@@ -1,7 +1,8 @@
 """The course of every call: check, shake hands, solve, sum, attach the gradients."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +17,28 @@ from mpcl.losses.options import Options
 Arguments = Mapping[str, Any]
 
 
-class Loss(nn.Module):
-    """What the two-pass step and the adapters know of a loss."""
+class Scorer(Protocol):
+    """Scores a loss's first argument a microbatch at a time, against all ranks' other side."""
 
-    # The names of `forward`'s positional arguments.
+    def score(self, rows: Tensor) -> Tensor:
+        """A zero whose backward gives the next `rows` their gradient. It does not communicate."""
+
+    def finish(self) -> Tensor:
+        """The global loss, whose backward gives the other arguments theirs. All ranks call it."""
+
+    def check_complete(self) -> None:
+        """Raise if this rank has not scored all its rows."""
+
+
+class Loss(nn.Module):
+    """What the step and the adapters know of a loss."""
+
+    # The names of `forward`'s positional arguments, and of those after them that may be None.
     positional: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    # Arguments without rows: averaged over the microbatches, or taken from the first.
+    shared: tuple[str, ...] = ("logit_scale", "logit_bias")
+    constant: tuple[str, ...] = ()
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -30,18 +48,24 @@ class Loss(nn.Module):
     def peers(self) -> Peers:
         return resolve(self.options.group, self.options.timeout)
 
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.forward)
+
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
-        """The arguments of one call on all the microbatches, which have the same names."""
-        return {
-            name: self._merge(name, [arguments[name] for arguments in microbatches])
-            for name in microbatches[0]
-        }
+        """Each argument's rows, joined over the microbatches that give it."""
+        names = dict.fromkeys(name for arguments in microbatches for name in arguments)
+        return {n: self._merge(n, [x[n] for x in microbatches if n in x]) for n in names}
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
-        if name not in ("logit_scale", "logit_bias"):
-            return torch.cat(list(parts))
-        # As a mean, each microbatch's replay carries its share of the gradient.
-        return parts[0] + sum(part - parts[0] for part in parts) / len(parts)
+        return torch.cat(list(parts))
+
+    def rows_stand_alone(self) -> bool:
+        """Whether each row of the first argument can be scored without the others."""
+        return False
+
+    def scorer(self, others: Arguments) -> Scorer:
+        """Open a call on every argument but the first, if `rows_stand_alone`. All ranks call it."""
+        raise NotImplementedError
 
 
 class GlobalLoss(Loss):
@@ -58,6 +82,12 @@ class GlobalLoss(Loss):
 
     @never_compiled
     def _run(self, **given: Any) -> Tensor:
+        call = self._open(given)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            solution = self._solve(call)
+        return self._close(call, solution)
+
+    def _open(self, given: Arguments) -> Call:
         peers, inputs = self.peers(), Inputs(given)
         problem = self._find_problem(inputs, peers)
         inputs.differentiable = {
@@ -66,11 +96,16 @@ class GlobalLoss(Loss):
             if x.requires_grad and torch.is_grad_enabled()
         }
         with torch.no_grad(), torch._C._DisableAutocast():
-            call = Call(self._caller(), peers, self.options, inputs, problem)
-            solution = self._solve(call)
+            return Call(self._caller(), peers, self.options, inputs, problem)
+
+    def _close(self, call: Call, solution: Solution) -> Tensor:
+        with torch.no_grad(), torch._C._DisableAutocast():
             value, gradients = self._sum_over_ranks(call, solution)
-            dumps = self.options.dump_dir is not None
-            if call.saw_nonfinite_input() or (dumps and not value.isfinite()):
+            # The handshake cannot have searched rows that came after it.
+            reads_value = self.options.dump_dir is not None or (
+                solution.has_late_rows and self.options.on_nonfinite == "raise"
+            )
+            if call.saw_nonfinite_input() or (reads_value and not value.isfinite()):
                 report_nonfinite(call, self.options, solution.evidence)
             self._conclude(call, value)
         return with_gradients(value, gradients)
@@ -89,6 +124,10 @@ class GlobalLoss(Loss):
             return f"the inputs are on {inputs.device}; move them to the group's {peers.device()}."
         return None
 
+    def _rows_factor(self, call: Call) -> int:
+        """Undoes the engine's mean over ranks, of which only one has a row's gradient."""
+        return call.peers.size if self.options.grad_reduction == "mean" else 1
+
     def _sum_over_ranks(self, call: Call, solution: Solution) -> tuple[Tensor, list[Gradient]]:
         scalars, stats = solution.scalar_gradients, solution.stats
         shares = [solution.value + call.poison, *scalars.values()]
@@ -100,10 +139,10 @@ class GlobalLoss(Loss):
 
         # NaN when the value is not finite, so that every rank's loss scaler skips the step.
         one = value * 0 + 1
-        size, averaged = call.peers.size, self.options.grad_reduction == "mean"
+        gain = self._rows_factor(call)
         groups = (
-            (solution.gradients, one * solution.factor * (size if averaged else 1)),
-            (scalars, one if averaged else one / size),
+            (solution.gradients, one * solution.factor * gain),
+            (scalars, one * (gain / call.peers.size)),
         )
         return value, [
             Gradient(call.inputs.differentiable[name], values, factor)

@@ -1,12 +1,13 @@
 """What every rank knows of a call once the handshake is over."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import Part, Peers, disagreement, handshake
+from mpcl.comm import Exchange, Part, Peers, disagreement, handshake, open_exchange
 from mpcl.errors import RankMismatchError
 from mpcl.kernels import compute_dtype
 from mpcl.losses.inputs import Inputs, nan_unless_finite
@@ -29,6 +30,7 @@ class Solution:
     stats: dict[str, tuple[Tensor, Tensor | float]] = field(default_factory=dict)
     # Saved with the inputs under `dump_dir`.
     evidence: dict[str, object] = field(default_factory=dict)
+    has_late_rows: bool = False
 
 
 class Call:
@@ -37,9 +39,10 @@ class Call:
     def __init__(
         self, caller: str, peers: Peers, options: Options, inputs: Inputs, problem: str | None
     ) -> None:
-        self.caller, self.peers, self.inputs = caller, peers, inputs
+        self.caller, self.peers, self.inputs, self.options = caller, peers, inputs, options
         if problem:
             handshake(peers if options.handshake else Peers(), caller, problem=problem)
+        self.tensors = inputs.tensors
         self.zero = torch.zeros((), dtype=compute_dtype(inputs.dtype), device=inputs.device)
         unsearched = () if options.on_nonfinite == "raise" else inputs.spoil_the_value
         searched = [x for name, x in inputs.floats().items() if name not in unsearched]
@@ -59,10 +62,10 @@ class Call:
                 torch._assert_async(~confirmed, f"{caller}: {suspicion}")
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.inputs.tensors[name]
+        return self.tensors[name]
 
     def get(self, name: str) -> Tensor | None:
-        return self.inputs.tensors.get(name)
+        return self.tensors.get(name)
 
     def counts(self, name: str) -> list[int]:
         return [int(count) for count in self._table[name]]
@@ -77,6 +80,10 @@ class Call:
 
     def part(self, rows: Tensor, counted_as: str) -> Part:
         return Part(rows, self.counts(counted_as))
+
+    def exchange(self, columns: Callable[["Call"], Mapping[str, Part]]) -> Exchange:
+        """Shows this rank what `columns` gives on every rank."""
+        return open_exchange(self.options.exchange, self.peers, columns(self))
 
     def learns(self, name: str) -> bool:
         """Whether any rank needs this input's gradient."""

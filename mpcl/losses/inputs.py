@@ -12,15 +12,6 @@ from mpcl.kernels import compute_dtype
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_NARROW_DTYPE = "_mpcl_narrow_dtype"
-
-
-def mark_as_widened(x: Tensor, narrow_dtype: torch.dtype) -> None:
-    """Tell the losses that `x` is an exact copy of half-precision values.
-
-    They multiply it in half precision, and give it a float32 gradient that cannot underflow.
-    """
-    setattr(x, _NARROW_DTYPE, narrow_dtype)
 
 
 def describe(value: object) -> str:
@@ -80,7 +71,7 @@ class Inputs:
         return x
 
     def settle_dtype(self, tensors: Sequence[Tensor]) -> None:
-        dtypes = [getattr(x, _NARROW_DTYPE, x.dtype) for x in tensors]
+        dtypes = [x.dtype for x in tensors]
         self.dtype = self.terms["the dtype"] = functools.reduce(torch.promote_types, dtypes)
 
     def scalar(self, name: str) -> None:

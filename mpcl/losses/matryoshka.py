@@ -1,5 +1,6 @@
 """A loss on several prefixes of the features."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from mpcl.comm import Peers, handshake, never_compiled
 from mpcl.kernels import compute_dtype
-from mpcl.losses.base import Arguments, Loss
+from mpcl.losses.base import Arguments, Loss, Scorer
 from mpcl.losses.inputs import Inputs, nan_unless_finite
 from mpcl.losses.options import number, whole
 from mpcl.losses.pairwise import PairwiseLoss
@@ -61,18 +62,40 @@ class MatryoshkaLoss(Loss):
             name: kwargs.pop(name, None) for name in sides[len(args) :]
         }
         dtype = self._agree(given)
-        a, b = (self._used_part(given[name]).to(dtype) for name in sides)
-        total, self.stats = a.new_zeros(()), {}
-        for dim, weight in zip(self.dims, self.weights, strict=True):
-            value = self.loss(F.normalize(a[:, :dim]), F.normalize(b[:, :dim]), *args[2:], **kwargs)
-            total = total + weight * value
-            if self.options.stats:
-                figures = {"loss": value.detach(), **self.loss.stats}
-                self.stats |= {f"{name}/{dim}": figure for name, figure in figures.items()}
-        return total
+        a, b = (self._prefixes(given[name], dtype) for name in sides)
+        values, stats = [], []
+        for pair in zip(a, b, strict=True):
+            values.append(self.loss(*pair, *args[2:], **kwargs))
+            stats.append(self.loss.stats)
+        return self._total(values, stats)
+
+    def signature(self) -> inspect.Signature:
+        return self.loss.signature()
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         return self.loss.merge(microbatches)
+
+    def rows_stand_alone(self) -> bool:
+        return self.loss.rows_stand_alone()
+
+    def scorer(self, others: Arguments) -> Scorer:
+        first, second = self.positional[:2]
+        dtype = self._agree({first: others[second], second: others[second]})
+        prefixes = self._prefixes(others[second], dtype)
+        return _PrefixScorer(self, [self.loss.scorer({**others, second: x}) for x in prefixes])
+
+    def _total(self, values: Sequence[Tensor], stats: Sequence[dict[str, Tensor]]) -> Tensor:
+        self.stats = {
+            f"{name}/{dim}": figure
+            for dim, value, figures in zip(self.dims, values, stats, strict=True)
+            for name, figure in {"loss": value.detach(), **figures}.items()
+            if self.options.stats
+        }
+        return self._weighted(values)
+
+    def _weighted(self, values: Sequence[Tensor]) -> Tensor:
+        terms = (weight * value for weight, value in zip(self.weights, values, strict=True))
+        return sum(terms, values[0].new_zeros(()))
 
     def _agree(self, given: Arguments) -> torch.dtype:
         inputs, problem = Inputs(given), None
@@ -87,7 +110,27 @@ class MatryoshkaLoss(Loss):
         handshake(peers, "MatryoshkaLoss", terms=terms, problem=problem, device=inputs.device)
         return compute_dtype(inputs.dtype)
 
-    def _used_part(self, x: Tensor) -> Tensor:
+    def _prefixes(self, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
         # A NaN past the longest prefix is still a non-finite input.
-        longest = max(self.dims)
-        return x if x.shape[1] == longest else x[:, :longest] + nan_unless_finite(x[:, longest:])
+        if x.shape[1] > (longest := max(self.dims)):
+            x = x[:, :longest] + nan_unless_finite(x[:, longest:])
+        x = x.to(dtype)
+        return [F.normalize(x[:, :dim]) for dim in self.dims]
+
+
+class _PrefixScorer:
+    def __init__(self, loss: MatryoshkaLoss, scorers: Sequence[Scorer]) -> None:
+        self._loss, self._scorers = loss, scorers
+
+    def score(self, rows: Tensor) -> Tensor:
+        rows = Inputs({}).matrix(self._loss.positional[0], rows)
+        prefixes = self._loss._prefixes(rows, compute_dtype(rows.dtype))
+        pairs = zip(self._scorers, prefixes, strict=True)
+        return self._loss._weighted([scorer.score(x) for scorer, x in pairs])
+
+    def finish(self) -> Tensor:
+        results = [(scorer.finish(), self._loss.loss.stats) for scorer in self._scorers]
+        return self._loss._total(*zip(*results, strict=True))
+
+    def check_complete(self) -> None:
+        self._scorers[0].check_complete()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from mpcl.comm import Visit, open_exchange
+from mpcl.comm import Part, Visit
 from mpcl.kernels import Block, Owners, Sinks, Tally
 from mpcl.losses.call import Call
 from mpcl.losses.inputs import Inputs
@@ -33,6 +33,11 @@ class PairedLoss(PairwiseLoss):
         inputs.terms["duplicates"] = self.duplicates
 
 
+def text_columns(call: Call) -> dict[str, Part]:
+    names = [n for n in ("text_features", "image_ids", "text_ids") if call.get(n) is not None]
+    return {name: call.part(call[name], "text_features") for name in names}
+
+
 class PairBlocks:
     """This rank's images against every rank's texts, block by block."""
 
@@ -42,10 +47,7 @@ class PairBlocks:
         """The first pass's sums of logits are measured from `origin`, one number per row."""
         self._call, self._ignores = call, loss.duplicates == "ignore"
         self._ids = [name for name in ("image_ids", "text_ids") if call.get(name) is not None]
-        block = {
-            name: call.part(call[name], "text_features") for name in ("text_features", *self._ids)
-        }
-        self._exchange = open_exchange(loss.options.exchange, call.peers, block)
+        self._exchange = call.exchange(text_columns)
         self.span = call.span("image_features")
         rows = len(call["image_features"])
         self._diagonal = torch.arange(rows, device=call.zero.device)

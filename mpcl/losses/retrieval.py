@@ -8,12 +8,13 @@ from torch import Tensor
 
 from mpcl.comm import DEFAULT_TIMEOUT, GroupLike
 from mpcl.kernels import ExpSums, Tally
-from mpcl.losses.base import Arguments
+from mpcl.losses.base import Arguments, Scorer
 from mpcl.losses.call import Call, Solution
 from mpcl.losses.inputs import Inputs
+from mpcl.losses.once import RowScorer, open_without_rows
 from mpcl.losses.options import Folder, Options, number, one_of
 from mpcl.losses.pairwise import PairwiseLoss, Softmax, logit_stats, solution_of
-from mpcl.losses.retrieval_blocks import RetrievalBlocks
+from mpcl.losses.retrieval_blocks import RetrievalBlocks, passage_columns
 from mpcl.losses.runs import Runs, are_invalid, invalid_lengths_message, run_lengths
 
 
@@ -107,16 +108,27 @@ class RetrievalLoss(PairwiseLoss):
         )
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
-        # Runs that are equal within each microbatch may still differ between them.
-        spelled_out = []
-        for arguments in microbatches:
-            queries, passages = arguments["queries"], len(arguments["passages"])
-            lengths = run_lengths(arguments.get("passage_counts"), len(queries), passages)
-            lengths = lengths.to(queries.device, non_blocking=lengths.is_cpu)
-            # Wrong counts in two microbatches must not cancel out.
-            lengths = lengths * ~are_invalid(lengths, passages)
-            spelled_out.append({**arguments, "passage_counts": lengths})
-        return super().merge(spelled_out)
+        paired = all(("queries" in x) == ("passages" in x) for x in microbatches)
+        return super().merge([_with_counts(x, paired) for x in microbatches])
+
+    def rows_stand_alone(self) -> bool:
+        return not self.all_pairs
+
+    def scorer(self, others: Arguments) -> Scorer:
+        passages = others["passages"]
+        per_query = (others[name] for name in ("passage_counts", "query_ids") if name in others)
+        given = dict.fromkeys(("passage_counts", "query_ids", "passage_ids", "teacher_scores"))
+        call = open_without_rows(self, given | dict(others), len(next(per_query, passages)))
+        runs = Runs(call["passage_counts"], len(passages))
+        starts = [*runs.first.tolist(), len(passages)]
+
+        def rows_of(queries: slice) -> dict[str, slice]:
+            own = slice(starts[queries.start], starts[queries.stop])
+            by_query = dict.fromkeys(("queries", "passage_counts", "query_ids"), queries)
+            return by_query | dict.fromkeys(("passages", "passage_ids", "teacher_scores"), own)
+
+        remedy = "Give passage_counts with the passages, unless each query has one passage."
+        return RowScorer(self, call, passage_columns(call, runs), rows_of, remedy)
 
     def _check(self, inputs: Inputs) -> None:
         super()._check(inputs)
@@ -134,7 +146,7 @@ class RetrievalLoss(PairwiseLoss):
     def _solve(self, call: Call) -> Solution:
         queries, passage_ids = call["queries"], call.get("passage_ids")
         runs = Runs(call["passage_counts"], len(call["passages"]))
-        blocks = RetrievalBlocks(call, runs, self.options.exchange, self.all_pairs, self.margin)
+        blocks = RetrievalBlocks(call, runs, self.all_pairs, self.margin)
         buffers = self._gradient_buffers(call, scale_needs_both=self.all_pairs)
         kernel = self._kernel_type(call.inputs)(queries, blocks.logit_count() if buffers else 0)
 
@@ -176,3 +188,18 @@ class RetrievalLoss(PairwiseLoss):
                 len(queries),
             )
         return solution
+
+
+def _with_counts(arguments: Arguments, paired: bool) -> Arguments:
+    """`passage_counts` as a tensor. `paired`: each microbatch holds its own queries' passages."""
+    counts = arguments.get("passage_counts")
+    if not (paired and "queries" in arguments):
+        if counts is None:
+            return arguments
+        return {**arguments, "passage_counts": run_lengths(counts, len(counts), 2**62)}
+    # Runs that are equal within each microbatch may still differ between them.
+    queries, passages = arguments["queries"], len(arguments["passages"])
+    lengths = run_lengths(counts, len(queries), passages)
+    lengths = lengths.to(queries.device, non_blocking=lengths.is_cpu)
+    # Wrong counts in two microbatches must not cancel out.
+    return {**arguments, "passage_counts": lengths * ~are_invalid(lengths, passages)}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from mpcl.comm import Visit, open_exchange
+from mpcl.comm import Part, Visit
 from mpcl.kernels import Block, Owners, Sinks, row_dots
 from mpcl.losses.call import Call
 from mpcl.losses.runs import Runs
@@ -18,12 +18,17 @@ _ALL_PAIRS = (
 )
 
 
+def passage_columns(call: Call, runs: Runs) -> dict[str, Part]:
+    columns = {name: x for name in ("passages", "passage_ids") if (x := call.get(name)) is not None}
+    if (query_ids := call.get("query_ids")) is not None:
+        columns["owners"] = torch.stack([query_ids[runs.owner], runs.is_first.long()], 1)
+    return {name: call.part(x, "passages") for name, x in columns.items()}
+
+
 class RetrievalBlocks:
     """This rank's queries against every rank's passages, and the further terms of `all_pairs`."""
 
-    def __init__(
-        self, call: Call, runs: Runs, exchange: str, all_pairs: bool, margin: float | None
-    ) -> None:
+    def __init__(self, call: Call, runs: Runs, all_pairs: bool, margin: float | None) -> None:
         self._call, self._runs, self._all_pairs = call, runs, all_pairs
         queries, query_ids, passage_ids = map(call.get, ("queries", "query_ids", "passage_ids"))
         assert queries is not None
@@ -32,22 +37,17 @@ class RetrievalBlocks:
         self.own_logits = call.zero.new_zeros(len(runs.owner))
 
         self._per_query = {"queries": queries}
-        per_passage = {"passages": call["passages"]}
         if all_pairs or margin is not None:
             self._per_query["positives"] = call["passages"][runs.first]
         if passage_ids is not None:
             self._per_query["positive_ids"] = passage_ids[runs.first]
-            per_passage["passage_ids"] = passage_ids
         if query_ids is not None:
             self._per_query["query_ids"] = query_ids
-            per_passage["owners"] = torch.stack([query_ids[runs.owner], runs.is_first.long()], 1)
             self._unused_id = _unused(query_ids)
         self._ceiling = None if margin is None else self._ceiling_for(margin)
 
-        block = {name: call.part(x, "passages") for name, x in per_passage.items()}
-        if all_pairs:
-            block |= {name: call.part(x, "queries") for name, x in self._per_query.items()}
-        self._exchange = open_exchange(exchange, call.peers, block)
+        more = {name: call.part(x, "queries") for name, x in self._per_query.items() if all_pairs}
+        self._exchange = call.exchange(lambda call: passage_columns(call, runs) | more)
 
     def logit_count(self) -> int:
         columns = self._call.total("passages") + 3 * self._all_pairs * self._call.total("queries")

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from mpcl.comm import DEFAULT_TIMEOUT, GroupLike
 from mpcl.kernels import Tally
+from mpcl.losses.base import Arguments, Scorer
 from mpcl.losses.call import Call, Solution
+from mpcl.losses.once import RowScorer, open_without_rows
 from mpcl.losses.options import Folder, Options
-from mpcl.losses.pairs import PairBlocks, PairedLoss
+from mpcl.losses.pairs import PairBlocks, PairedLoss, text_columns
 from mpcl.losses.pairwise import solution_of
 
 
@@ -82,6 +84,18 @@ class SigLipLoss(PairedLoss):
             logit_bias=logit_bias,
             image_ids=image_ids,
             text_ids=text_ids,
+        )
+
+    def rows_stand_alone(self) -> bool:
+        return True
+
+    def scorer(self, others: Arguments) -> Scorer:
+        given = {"image_ids": None, "text_ids": None, **others}
+        call = open_without_rows(self, given, len(others["text_features"]))
+        per_pair = ("image_features", "text_features", "image_ids", "text_ids")
+        remedy = "Pass one image for each of the rank's texts, in their order."
+        return RowScorer(
+            self, call, text_columns(call), lambda rows: dict.fromkeys(per_pair, rows), remedy
         )
 
     def _solve(self, call: Call) -> Solution:

@@ -26,6 +26,7 @@ def per_head(name: str, value: Any) -> dict[str, Any]:
 
 class SwappedPrediction(GlobalLoss):
     positional = ("scores",)
+    constant = ("prototypes",)
 
     def __init__(
         self,
@@ -51,12 +52,11 @@ class SwappedPrediction(GlobalLoss):
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         for arguments in microbatches:
-            self._check_scores(Inputs(arguments))
+            if "scores" in arguments:
+                self._check_scores(Inputs(arguments))
         return super().merge(microbatches)
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
-        if name == "prototypes":
-            return parts[0]
         if not isinstance(parts[0], Tensor):
             return [self._merge(name, head) for head in zip(*parts, strict=True)]
         return torch.cat([self._by_crop(part) for part in parts], dim=1).flatten(0, 1)

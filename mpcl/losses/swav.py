@@ -195,6 +195,10 @@ class SwAVLoss(SwappedPrediction):
                     f"{queue.shape[1]}. Build the SwAVLoss with those settings to load it."
                 )
             self.queue = torch.empty_like(queue, device=self.queue.device)
+        # Tensors that were made under `inference_mode` cannot be written to outside it.
+        for name, buffer in list(self.named_buffers(recurse=False)):
+            if buffer.is_inference():
+                setattr(self, name, buffer.clone())
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 

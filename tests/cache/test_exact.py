@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import mpcl
-from mpcl.cache import RandomState, TwoPassStep
+from mpcl.cache import RandomState
 from mpcl.losses import reference
 from tests.harness.batches import every_option
 from tests.harness.compare import assert_equal, relative_error
@@ -235,14 +235,9 @@ def test_cached_gradients_that_autograd_made_of_one_tensor_are_scaled_once():
         return sum(part.reshape(()) for part in parts) * 3
 
     x = torch.ones(4, 1, requires_grad=True)
-    step = TwoPassStep(loss)
-    for part in x:
-        step.collect(part)
-    step.solve(loss_scale=8.0)
-    for index, part in enumerate(x):
-        step.surrogate(index, part, factor=4).backward()
-    step.raise_errors([])
-    assert x.grad.flatten().tolist() == [12] * 4
+    scaler = torch.amp.GradScaler("cpu", 8.0)
+    mpcl.cached_backward(Function(lambda _, part: part), loss, x, scaler=scaler)
+    assert x.grad.flatten().tolist() == [24] * 4
 
 
 def test_float16_gradients_stay_wide_until_the_loss_scale():

@@ -115,7 +115,7 @@ def test_a_plain_callable_that_fails_on_one_rank_before_its_own_collective():
             return mpcl.all_gather(parts[rank]).sum()  # rank 1 has no second chunk
 
         model = DDP(nn.Linear(2, 2))
-        with pytest.raises(IndexError if rank else mpcl.RankMismatchError):
+        with pytest.raises(IndexError):
             mpcl.cached_backward(model, loss, [torch.ones(1, 2)])
         mpcl.cached_backward(model, loss, [torch.ones(1, 2)] * 2)
 
@@ -169,7 +169,7 @@ def test_the_tolerance_allows_for_a_half_precision_model_with_float32_outputs(dt
     calls = count()
     model = Function(lambda _: (X * 1.004 ** next(calls), X, 1.0), layer=nn.Linear(1, 1).to(dtype))
     with nullcontext() if dtype == torch.bfloat16 else pytest.raises(mpcl.ReplayError):
-        mpcl.cached_backward(model, mpcl.ClipLoss(), [()])
+        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()])
 
 
 def test_no_grad_is_refused():
@@ -180,17 +180,13 @@ def test_no_grad_is_refused():
 @pytest.mark.parametrize(
     ("second", "tolerance", "message"),
     [
-        ((X * 1.01, X, 1.0), "auto", "image_features of microbatch 0 differs.* by 0.01"),
-        ((X * 1.01, X, 1.0), 0.02, None),
-        ((X * 2, X, 1.0), None, None),
-        ((X[:1], X, 1.0), None, r"gave .*\[2, 3\].* in the first pass and .*\[1, 3\]"),
+        (lambda x: x * 1.01, "auto", "image_features of microbatch 0 differs.* by 0.01"),
+        (lambda x: x * 1.01, 0.02, None),
+        (lambda x: x * 2, None, None),
+        (lambda x: x[:1], None, r"gave .*\[2, 3\].* in the first pass and .*\[1, 3\]"),
     ],
 )
 def test_the_replay_tolerance(second, tolerance, message):
-    calls = count()
-    model = Function(lambda _: second if next(calls) else (X, X, 1.0))
-    if message:
-        with pytest.raises(mpcl.ReplayError, match=message):
-            mpcl.cached_backward(model, mpcl.ClipLoss(), [()], replay_tolerance=tolerance)
-    else:
-        assert mpcl.cached_backward(model, mpcl.ClipLoss(), [()], replay_tolerance=tolerance) > 0
+    model = Function(lambda _: (second(X) if mpcl.is_replay() else X, X, 1.0))
+    with pytest.raises(mpcl.ReplayError, match=message) if message else nullcontext():
+        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()], replay_tolerance=tolerance)

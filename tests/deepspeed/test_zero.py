@@ -11,6 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 import mpcl
 from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine
+from mpcl.integrations.deepspeed.engine import EngineView
 from mpcl.integrations.megatron import cpu_mode
 from tests.deepspeed.engines import (
     LEARNING_RATE,
@@ -100,7 +101,7 @@ def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
         assert engine.global_steps == 0 and is_unchanged(engine, before)
         check_two_passes(engine, rank)
         before = weights(engine)
-        with own_generator(block, rank == 1):
+        with own_generator(block, rank == 0):
             raises(mpcl.ReplayError, "differs between the two passes")
         assert engine.global_steps == 1 and is_unchanged(engine, before)
         if stage == 2:
@@ -194,7 +195,7 @@ def test_dropout_from_megatrons_tracker_is_replayed(monkeypatch):
         with cpu_mode():
             tensor_parallel.model_parallel_cuda_manual_seed(rank)
             check_two_passes(engine, rank)
-            monkeypatch.setattr("mpcl.integrations.deepspeed.zero.trackers", list)  # the control
+            monkeypatch.setattr(EngineView, "trackers", lambda _: [])  # the control
             with pytest.raises(mpcl.ReplayError):
                 check_two_passes(engine, rank)
 
@@ -212,7 +213,7 @@ def test_megatrons_groups_at_tp2_dp2():
             torch.manual_seed(group.rank())
             step = partial(two_passes, engine, CLIP.loss(), batch.chunks(group.rank()))
             check_step(engine, batch, step, clip=0.5)
-        with own_generator(engine.module[0], dist.get_rank() == 3), pytest.raises(mpcl.ReplayError):
+        with own_generator(engine.module[0], dist.get_rank() == 1), pytest.raises(mpcl.ReplayError):
             step()
         with pytest.raises(ValueError, match="group=None means all 4 ranks"):
             CLIP.loss()(**engine.module(*batch.whole))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 
-from mpcl.integrations.megatron.patch import patched
+from mpcl.cache import patched
 
 _dropout = F.dropout
 

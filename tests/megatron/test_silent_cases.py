@@ -8,15 +8,13 @@ from megatron.core.package_info import MINOR
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from mpcl import ReplayError
-from mpcl.cache import RandomState
+from mpcl.cache import patched
 from mpcl.integrations.megatron import (
     global_batch_schedule,
     microbatch_loss_func,
     settings,
-    stage,
     tape,
 )
-from mpcl.integrations.megatron.patch import patched
 from tests.layouts.megatron_engine import MOE, PER_TOKEN
 from tests.layouts.table import CASES
 from tests.megatron.job import Job, Setup, assert_exact, whole_batch, worst_error
@@ -76,10 +74,7 @@ def test_two_stages_with_virtual_stages_do_not_swap_messages():
 
 def test_the_trackers_state_is_needed_for_the_replay():
     def work(cluster):
-        with (
-            patched(stage, "random_state", RandomState),
-            patched(tape, "random_state", RandomState),
-        ):
+        with patched(tape, "trackers", list):
             with pytest.raises(ReplayError):
                 Job(cluster, CLIP).step()
             unchecked = global_batch_schedule(CLIP.loss(), replay_tolerance=None)

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Mapping
 from weakref import WeakSet
 
+import torch
 from deepspeed import DeepSpeedEngine, checkpointing
 from torch import Tensor
 
-from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
+from mpcl.cache import Engine
 from mpcl.cache.state import Tracker
-from mpcl.comm import GroupLike
 
 _warned: WeakSet[DeepSpeedEngine] = WeakSet()
 
@@ -62,33 +62,36 @@ def clips_unwrapped_gradients(engine: DeepSpeedEngine) -> bool:
     return engine.gradient_clipping() > 0 and not wrapped
 
 
-def new_step(engine: DeepSpeedEngine, loss: LossLike, tolerance: ReplayTolerance) -> TwoPassStep:
-    dtypes = {parameter.dtype for parameter in engine.module.parameters()}
-    if engine.torch_autocast_enabled():
-        dtypes.add(engine.torch_autocast_dtype())
-    group = engine.data_parallel_group
-    return TwoPassStep(loss, group=group, replay_tolerance=tolerance, model_dtypes=dtypes)
+class EngineView(Engine):
+    """What the step asks of either kind of DeepSpeed engine."""
 
+    engine: DeepSpeedEngine
 
-def axes(engine: DeepSpeedEngine) -> list[GroupLike]:
-    """The data-parallel group, and the group of the ranks that share one copy of the model."""
-    model_parallel = engine.mpu.get_model_parallel_group() if engine.mpu else None
-    return [engine.data_parallel_group, model_parallel or "local"]
+    def describe(self, engine: DeepSpeedEngine) -> None:
+        self.engine, self.group = engine, engine.data_parallel_group
+        self.model_axes = [engine.mpu.get_model_parallel_group()] if engine.mpu else []
+        if engine.get_data_types()[1] == torch.bfloat16:
+            self.float32_sums_remedy = 'Set "data_types": {"grad_accum_dtype": "fp32"}'
 
+    def loss_scale(self) -> float:
+        if self.engine.torch_autocast_z0_gradscaler:
+            return self.engine.torch_autocast_z0_gradscaler.get_scale()
+        return float(getattr(self.engine.optimizer, "loss_scale", 1.0))
 
-def loss_scale(engine: DeepSpeedEngine) -> float:
-    if engine.torch_autocast_z0_gradscaler:
-        return engine.torch_autocast_z0_gradscaler.get_scale()
-    return float(getattr(engine.optimizer, "loss_scale", 1.0))
+    def trackers(self) -> list[Tracker]:
+        megatron = sys.modules.get("megatron.core.tensor_parallel.random")
+        found = [
+            checkpointing.get_cuda_rng_tracker(),
+            getattr(megatron, "_CUDA_RNG_STATE_TRACKER", None),
+        ]
+        return [tracker for tracker in found if tracker is not None and tracker.get_states()]
 
+    def device(self) -> torch.device:
+        return torch.device(self.engine.device)
 
-def trackers() -> list[Tracker]:
-    megatron = sys.modules.get("megatron.core.tensor_parallel.random")
-    found = [
-        checkpointing.get_cuda_rng_tracker(),
-        getattr(megatron, "_CUDA_RNG_STATE_TRACKER", None),
-    ]
-    return [tracker for tracker in found if tracker is not None and tracker.get_states()]
+    def dtypes(self) -> set[torch.dtype]:
+        autocasts = self.engine.torch_autocast_enabled()
+        return super().dtypes() | ({self.engine.torch_autocast_dtype()} if autocasts else set())
 
 
 def log_stats(engine: DeepSpeedEngine, stats: Mapping[str, Tensor]) -> None:

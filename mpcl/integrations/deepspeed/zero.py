@@ -1,23 +1,19 @@
-"""The two-pass step under ZeRO stages 0 to 3."""
+"""The step under ZeRO stages 0 to 3."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from deepspeed import DeepSpeedEngine, PipelineEngine
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from mpcl.cache import LossLike, ReplayTolerance, TwoPassStep
-from mpcl.cache.chunks import ChunkRunner
-from mpcl.integrations.deepspeed.engine import (
-    axes,
-    check_engine,
-    log_stats,
-    loss_scale,
-    new_step,
-    trackers,
-)
+from mpcl.cache import Keep, LossLike, ReplayTolerance, Step, patched
+from mpcl.cache.chunks import ChunkEngine, Outputs
+from mpcl.integrations.deepspeed.engine import EngineView, check_engine, log_stats
+from mpcl.integrations.deepspeed.reduction import OrderedReduction, fill_missing_gradients
 
 # ZeRO stage 2 has no way to drop the gradients that it has already reduced.
 _spoiled: WeakSet[DeepSpeedEngine] = WeakSet()
@@ -28,6 +24,9 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
+    keep: Keep = 0,
+    once: Iterable[Any] = (),
+    outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
     """Stands for one `engine.backward` on the loss of all ranks' chunks, and returns that loss.
@@ -45,48 +44,100 @@ def cached_backward(
             "an earlier error left a part of a gradient in this ZeRO stage 2 engine, which "
             "cannot be cleared. Make a new engine from the last checkpoint."
         )
-    step = new_step(engine, loss, replay_tolerance)
-    value = _ZeroRunner(engine, step).run(chunks)
+    view = _Zero(engine, chunks, once, outputs)
+    step = Step(view, loss, keep=keep, replay_tolerance=replay_tolerance)
+    with view.watching_gathers():
+        step.run()
     log_stats(engine, step.stats)
-    return value
+    return step.value
 
 
-class _ZeroRunner(ChunkRunner):
-    def __init__(self, engine: DeepSpeedEngine, step: TwoPassStep) -> None:
-        self._engine, self.trackers = engine, trackers()
-        self.forward_communicates = engine.zero_optimization_stage() == 3 or engine.has_moe_layers
-        self.backward_communicates = engine.zero_optimization_stage() >= 2
+class _Zero(EngineView, ChunkEngine):
+    def __init__(
+        self, engine: DeepSpeedEngine, chunks: Iterable[Any], once: Iterable[Any], outputs: Outputs
+    ) -> None:
+        self.describe(engine)
+        super().__init__(engine, chunks, once, outputs)
+        self._stage, self.sharded_root = engine.zero_optimization_stage(), engine.module
+        self.lockstep_axes = self.lockstep_axes or self.model_axes
+        if self._stage == 3 or engine.has_moe_layers:
+            self.run_in_lockstep()
+        self.reduces_every_backward = self._stage >= 2
+        self._reduction = OrderedReduction(engine) if self._stage == 2 else None
         self._has_gradients = False
-        super().__init__(engine, step, axes(engine))
 
-    def run(self, chunks: Iterable[Any]) -> Tensor:
-        try:
-            return super().run(chunks)
-        except Exception:
-            if self._has_gradients:
-                self._engine.optimizer.zero_grad()
-                if self._engine.zero_optimization_stage() == 2:
-                    _spoiled.add(self._engine)
-            raise
+    def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
+        engine, self._has_gradients = self.engine, True
+        if surrogate is None:
+            if not (is_last or self._reduction):
+                return
+            surrogate = self._placeholder()
+        if hasattr(engine.optimizer, "clear_backward_seen_flag"):
+            engine.optimizer.clear_backward_seen_flag()  # as the forward of a kept graph did not
+        with ExitStack() as stack:
+            # Unmanaged, the boundary is the caller's `step`.
+            if not is_last and engine.managed_gradient_accumulation():
+                callers_choice = engine._is_gradient_accumulation_boundary
+                stack.callback(engine.set_gradient_accumulation_boundary, callers_choice)
+                engine.set_gradient_accumulation_boundary(False)
+            if self._reduction:
+                stack.enter_context(self._reduction.in_order(step.faults))
+            elif is_last:
+                fill_missing_gradients(engine)
+            # DeepSpeed's monitor logs the sum of what it is given.
+            engine.backward(surrogate + step.value if is_last else surrogate)
 
-    def solve(self) -> None:
-        self.step.solve(loss_scale=loss_scale(self._engine))
+    def finish(self, figures: Any) -> None:
+        super().finish(figures)
+        if self._reduction:
+            self._reduction.learn_order()
+
+    def abandon(self) -> None:
+        if self._has_gradients:
+            self.engine.optimizer.zero_grad()
+            if self._stage == 2:
+                _spoiled.add(self.engine)
 
     @contextmanager
-    def accumulating(self, is_last: bool) -> Iterator[None]:
-        engine, self._has_gradients = self._engine, True
-        # Unmanaged, the boundary is the caller's `step`.
-        if is_last or not engine.managed_gradient_accumulation():
-            yield
-            return
-        callers_choice = engine._is_gradient_accumulation_boundary
-        engine.set_gradient_accumulation_boundary(False)
-        try:
-            yield
-        finally:
-            engine.set_gradient_accumulation_boundary(callers_choice)
+    def watching_gathers(self) -> Iterator[None]:
+        """Notes which modules stage 3 gathers, which must be the same on every rank."""
+        with ExitStack() as stack:
+            if self._stage == 3:
+                hooks = self.engine.optimizer.parameter_offload
+                gather = hooks.pre_sub_module_forward_function
+                places = {module: i for i, module in enumerate(self.engine.module.modules())}
 
-    def backward(self, surrogate: Tensor, is_last: bool) -> None:
-        assert self.step.value is not None
-        # DeepSpeed's monitor logs the sum of what it is given.
-        self._engine.backward(surrogate + self.step.value if is_last else surrogate)
+                def noted(module: Any) -> None:
+                    if module._parameters:
+                        self.note_collective(places.get(module))
+                    gather(module)
+
+                stack.enter_context(patched(hooks, "pre_sub_module_forward_function", noted))
+            yield
+
+    def _forward(self, chunk: Any) -> Any:
+        output = super()._forward(chunk)
+        tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
+        if self._stage == 3 and tensors:
+            # A module is sharded again when backward has counted down the inputs of its latest
+            # forward, so a kept graph needs its own counts back.
+            counts = {m: vars(m).get("ds_grads_remaining", 0) for m in self.engine.module.modules()}
+
+            def restore(_: Any) -> None:
+                for module, count in counts.items():
+                    vars(module)["ds_grads_remaining"] = count
+
+            torch.autograd.graph.register_multi_grad_hook(tensors, restore, mode="any")
+        return output
+
+    def _placeholder(self) -> Tensor:
+        """A loss that reaches no parameter, but starts the engine's backward as an output would."""
+
+        def start(_: Tensor) -> None:
+            self.engine._backward_prologue()
+            if hasattr(self.engine.optimizer, "setup_buckets"):
+                self.engine.optimizer.setup_buckets()
+
+        value = torch.zeros((), device=self.device(), requires_grad=True).clone()
+        value.register_hook(start)
+        return value

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch import Tensor
 
-from mpcl.integrations.megatron.patch import patched
+from mpcl.cache.patch import patched
 
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 _CPU = torch.device("cpu")

@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor
 
-from mpcl.cache import LossLike, TwoPassStep
+from mpcl.cache import Faults, LossLike, Objective
+from mpcl.cache.objective import refuse_other_parameters
+from mpcl.cache.output import REPORT
 from mpcl.integrations.megatron import settings
 from mpcl.integrations.megatron.groups import data_parallel_group, refuse_model_parallel_peers
+from mpcl.integrations.megatron.rerun import undo_if_rerun
 from mpcl.integrations.megatron.schedule import logged
 
 
@@ -22,7 +26,7 @@ def microbatch_loss_func(
     It takes the loss's arguments, as a tuple or a dict by name, and logs what
     `global_batch_schedule` does. The step's gradient is that of the mean over microbatches.
     """
-    TwoPassStep(loss)  # refuses a bad loss now
+    Objective(loss)  # refuses a bad loss now
 
     def loss_func(output: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         value, figures = one_microbatch(loss, output, counts_tokens=True)
@@ -50,14 +54,30 @@ def one_microbatch(
     given = schedule.get("pg_collection")
     group = data_parallel_group(given, schedule.get("model"))
     cp = [] if given is None else [given.cp]
-    step = TwoPassStep(loss, group=group, token_groups=cp, replay_tolerance=None)
+    objective, faults = Objective(loss, group, token_axes=cp), Faults()
     if group is not None:
-        refuse_model_parallel_peers(step.peers(), group)
-    step.collect(output)
-    step.solve(training=training, one_pass=True)
-    step.raise_errors([])
-    assert step.value is not None
-    return step.value + (step.surrogate(0, output, factor) if training else 0), logged(step)
+        refuse_model_parallel_peers(objective.peers(), group)
+    if training:
+        undo_if_rerun(loss)
+    outputs, arguments = [], {}
+    with faults.recording():
+        outputs = [objective.read(output)]
+        shared = {n: x for n, x in outputs[0].arguments.items() if n in objective.shared_names}
+        arguments = objective.joined(outputs, shared)
+
+    def work() -> Tensor:
+        value = objective.with_microbatch_loss(objective.call(arguments), outputs)
+        refuse_other_parameters(value, outputs[0].tensors().values())
+        return value
+
+    with nullcontext() if training else objective.evaluating():
+        value, _ = objective.together(faults, outputs, work, trusts_ranks=True)
+    if faults.error:
+        raise faults.error
+    assert value is not None
+    figures = objective.figures(value, [outputs[0].arguments.get(REPORT, {})])
+    surrogate = value.detach() + factor * (value - value.detach()) if factor != 1 else value.clone()
+    return surrogate, logged(value, figures)
 
 
 def _running_schedule() -> dict[str, Any]:

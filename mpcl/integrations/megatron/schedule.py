@@ -1,8 +1,9 @@
-"""The two-pass step, as two runs of Megatron's own schedule."""
+"""The step, as two runs of Megatron's own schedule."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,21 +11,32 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
-from mpcl.cache import Buffers, LossLike, ReplayTolerance, TwoPassStep
-from mpcl.cache.step import CALLER
-from mpcl.comm import handshake, raise_together, resolve
-from mpcl.errors import RankTimeoutError, ReplayError
-from mpcl.integrations.megatron import settings
+from mpcl.cache import (
+    Counts,
+    Engine,
+    Faults,
+    Keep,
+    LossLike,
+    ReplayTolerance,
+    Step,
+    check_options,
+    patched,
+)
+from mpcl.cache.output import map_tensors
+from mpcl.cache.state import Tracker
+from mpcl.comm import all_sum, resolve
+from mpcl.integrations.megatron import settings, tape
+from mpcl.integrations.megatron.buckets import reducing_in_order
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
-from mpcl.integrations.megatron.patch import patched
-from mpcl.integrations.megatron.stage import Chunk, blank_message
-from mpcl.integrations.megatron.tape import Tape, random_state
+from mpcl.integrations.megatron.rerun import undo_if_rerun
+from mpcl.integrations.megatron.stage import Part, blank_message
+from mpcl.losses.options import whole
 
 Results = list[dict[str, Tensor]]
 
 
 def global_batch_schedule(
-    loss: LossLike, *, replay_tolerance: ReplayTolerance = "auto"
+    loss: LossLike, *, keep: Keep = 0, once: int = 0, replay_tolerance: ReplayTolerance = "auto"
 ) -> Callable[..., Results]:
     """What `get_forward_backward_func()` returns, but with the whole batch as negatives.
 
@@ -34,182 +46,182 @@ def global_batch_schedule(
     one-element tensors, and the other stages get `[]`. An error on any rank is raised on all.
 
     Args:
-        loss: an mpcl loss, or a callable that takes a list of microbatches for each argument.
+        loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of
+            microbatches for each argument.
+        keep: how many microbatches keep their graph on this stage, and so run forward only once:
+            a count, "all", or a size such as "12GiB" for their activations.
+        once: this many microbatches, the last of each step, give only the loss's first argument:
+            SigLIP's images or a retrieval loss's queries. They run once, and keep nothing.
         replay_tolerance: how far the second pass's outputs may be from the first's, relative to
             their norm. "auto" goes by dtype, and None turns the check off.
     """
-    TwoPassStep(loss, replay_tolerance=replay_tolerance)  # refuses bad arguments now
+    check_options(loss, keep, replay_tolerance, bool(whole("once", once, 0)))
 
     def forward_backward(*, model: Any, forward_only: bool = False, **keywords: Any) -> Results:
-        run = _Run(loss, replay_tolerance, model, not forward_only, keywords)
+        engine = _MegatronEngine(model, 0 if forward_only else once, forward_only, keywords)
         if keywords.get("collect_non_loss_data"):
-            return run.schedule(forward_only=forward_only)
-        return run.both_passes()
+            return engine.schedule(forward_only=forward_only)
+        if not forward_only:
+            undo_if_rerun(loss)
+        options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+        step = Step(engine, loss, training=not forward_only, **options)
+        step.run()
+        results = keywords["num_microbatches"] * engine.runs_loss
+        return [logged(step.value, step.stats) for _ in range(results)]
 
     return forward_backward
 
 
-def logged(step: TwoPassStep) -> dict[str, Tensor]:
+def logged(value: Tensor, stats: dict[str, Tensor]) -> dict[str, Tensor]:
     """Fresh tensors, since training loops reduce them in place."""
-    assert step.value is not None
-    figures = {"loss": step.value} | step.stats
-    return {name: figure.detach().reshape(1).clone() for name, figure in figures.items()}
+    return {name: x.detach().reshape(1).clone() for name, x in {"loss": value, **stats}.items()}
 
 
-class _Run:
-    """One call of the schedule."""
-
-    def __init__(
-        self,
-        loss: LossLike,
-        replay_tolerance: ReplayTolerance,
-        model: Any,
-        training: bool,
-        keywords: dict[str, Any],
-    ) -> None:
-        self.models = model if isinstance(model, list) else [model]
-        self.keywords, self.training = keywords | {"model": model}, training
-        self.config = get_model_config(self.models[0])
-        self.groups = Groups.of(keywords.get("pg_collection"), self.models[0])
-        self.step = TwoPassStep(
-            loss,
-            group=self.groups.dp,
-            token_groups=[self.groups.cp],
-            replay_tolerance=replay_tolerance,
-            model_dtypes=settings.compute_dtypes(self.config),
+class _MegatronEngine(Engine):
+    def __init__(self, model: Any, once: int, forward_only: bool, keywords: dict[str, Any]) -> None:
+        self.parts = model if isinstance(model, list) else [model]
+        self._keywords, self._once, self._training = (
+            keywords | {"model": model},
+            once,
+            not forward_only,
         )
-        sent = functools.partial(blank_message, self.config, self.groups, keywords)
-        self.chunks = {id(model): Chunk(model, self.step, sent) for model in self.models}
-        self.microbatches = keywords["num_microbatches"]
-        self.tapes: dict[int, Tape] = {}
-        self.weighs_by_tokens = training and settings.weighs_by_tokens(self.config)
-        self.tokens, self.factor, self.replayed = 1, 1.0, 0
+        self._config = config = get_model_config(self.parts[0])
+        self._groups = groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
+        self.group, self.model_axes = groups.dp, [groups.tp, groups.cp, groups.pp]
+        self.token_axes, self.runs_loss = [groups.cp], groups.is_last_stage()
+        # Experts exchange tokens between data-parallel ranks.
+        has_experts = config.expert_model_parallel_size > 1
+        self.lockstep_axes = [groups.tp, groups.cp, *[groups.dp] * has_experts]
+        self.cannot_keep = settings.obstacle_to_keeping(config, self.parts)
+        self.float32_sums_remedy = settings.float32_sums_remedy(self.parts)
+        self._weighs_by_tokens = self._training and settings.weighs_by_tokens(config)
+        self._tokens = 1
+        self._sources: dict[int, tape.Source] = {}
+        # The batches that each part read for each microbatch, if it may have to again.
+        self._tapes: dict[tuple[int, int], tape.Tape] = {}
+        sent = functools.partial(blank_message, config, groups, keywords)
+        self._parts = {id(x): Part(x, index, sent) for index, x in enumerate(self.parts)}
 
-    def both_passes(self) -> Results:
-        step = self.step
-        with step.recording_errors():
-            self._prepare()
-        self._start_together()
+    def prepare(self, step: Step) -> Counts:
+        keywords, groups = self._keywords, self._groups
+        settings.refuse_unsupported(self._config, not self._training)
+        counts = Counts(keywords["num_microbatches"] - self._once, self._once)
+        if self._once:
+            settings.refuse_short_first_pass(self._config, counts, len(self.parts))
+        if self.runs_loss:
+            refuse_model_parallel_peers(step.objective.peers(), groups.dp)
+        if self._weighs_by_tokens:
+            self._tokens = keywords["seq_length"] * keywords["micro_batch_size"] // groups.cp.size()
+        given = keywords["data_iterator"]
+        for source in given if isinstance(given, list) else [given]:
+            if hasattr(source, "__next__") and id(source) not in self._sources:
+                self._sources[id(source)] = tape.Source(source, step.faults)
+        self.has_data = not all(source.ended for source in self._sources.values())
+        return counts
 
-        buffers = Buffers(*self.models) if self.training else Buffers()
-        with self._first_pass_settings():
-            self._pass(replaying=False)
-        buffers.restore()
-        torch.clear_autocast_cache()  # it holds weights that were cast without a graph
-        # Before the loss, whose state must not advance on a failed stage's stand-ins.
-        step.raise_errors(self.groups)
+    def first_pass(self, step: Step) -> None:
+        def run(part: Part, index: int, forward: Callable[[tape.Tape | None], Any]) -> Any:
+            batches = tape.Tape() if step.may_replay(index) else None
+            output = step.run_first(lambda: forward(batches), part.index)
+            if batches is not None:
+                self._tapes[part.index, index] = batches
+            if step.training and step.is_kept(index, part.index):
+                part.remember_input(index)
+            # The schedule may free the tensor that it has sent.
+            return part.zero() if output is None else map_tensors(Tensor.detach, output)
 
-        if self.groups.is_last_stage():
-            with step.recording_errors():
-                self.factor = self._surrogate_factor()
-            step.solve(training=self.training)
-        step.raise_errors(self.groups)
+        # A forward-only schedule enters no_sync and leaves its exit to the garbage collector.
+        with torch.no_grad(), patched(self._config, "no_sync_func", None):
+            self._run_schedule(step, run, step.counts.first, forward_only=True)
 
-        if self.training:
-            generators = random_state()
-            for tape in self.tapes.values():
-                tape.rewind_tape()
-            self._pass(replaying=True)
-            generators.restore()
-            # A stage that fails makes the later ones differ. Its own error says more.
-            if mismatch := self._raise_errors(except_for=lambda e: isinstance(e, ReplayError)):
-                raise mismatch
-        return [logged(step) for _ in range(self.microbatches * self.groups.is_last_stage())]
+    def second_pass(self, step: Step) -> None:
+        factor = self._surrogate_factor() if self.runs_loss else 1.0
+
+        def run(part: Part, turn: int, forward: Callable[[tape.Tape | None], Any]) -> Any:
+            if (index := turn - step.counts.once) < 0:
+                output = step.run_once(lambda: forward(None), part.index)
+            else:
+                batches = self._tapes.pop((part.index, index), tape.Tape()).rewound()
+                part.reuse_input(index, step.is_kept(index, part.index))
+                output = step.run_again(index, lambda: forward(batches), part.index)
+            if not self._feeds_loss(part):
+                return part.with_input_gradient(output)
+            is_whole = step.faults.error is None and output.requires_grad
+            return output * factor if is_whole else output + part.zero()
+
+        with reducing_in_order(self.parts, self._config, before_finalize=step.restore_buffers):
+            self._run_schedule(step, run, sum(step.counts), forward_only=False)
 
     def schedule(self, **changes: Any) -> Any:
-        virtual_stages = self.config.virtual_pipeline_model_parallel_size
-        if len(self.models) > 1:
-            virtual_stages = len(self.models)
-        schedule = get_forward_backward_func(self.groups.pp.size(), virtual_stages)
+        virtual_stages = self._config.virtual_pipeline_model_parallel_size
+        if len(self.parts) > 1:
+            virtual_stages = len(self.parts)
+        schedule = get_forward_backward_func(self._groups.pp.size(), virtual_stages)
         with ExitStack() as stack:
-            communicator = self.keywords.get("p2p_communicator")
-            config = getattr(communicator, "config", self.config)
+            communicator = self._keywords.get("p2p_communicator")
+            config = getattr(communicator, "config", self._config)
             if settings.swaps_messages(config):
                 stack.enter_context(patched(config, "batch_p2p_comm", False))
-            return schedule(**self.keywords | changes)
+            return schedule(**self._keywords | changes)
 
-    def _prepare(self) -> None:
-        settings.refuse_unsupported(self.config, not self.training)
-        if self.groups.is_last_stage():
-            refuse_model_parallel_peers(self.step.peers(), self.groups.dp)
-        if self.weighs_by_tokens:
-            rows = self.keywords["seq_length"] * self.keywords["micro_batch_size"]
-            self.tokens = rows // self.groups.cp.size()
+    def loss_scale(self) -> Tensor | float:
+        scale = self._config.grad_scale_func
+        return scale(torch.ones(1, device=torch.cuda.current_device())) if scale else 1.0
 
-    def _start_together(self) -> None:
-        refused, given = self.step.error is not None, self.keywords["data_iterator"]
-        taped = list(map(self._taped, given)) if isinstance(given, list) else self._taped(given)
-        self.keywords["data_iterator"] = taped
-        # If the data ended on every rank at once, the epoch is over, as without mpcl.
-        is_over = not refused and all(tape.ended for tape in self.tapes.values())
-        if self._raise_errors(except_for=lambda _: is_over):
-            raise StopIteration("the data iterator has ended on every rank")
+    def trackers(self) -> Sequence[Tracker]:
+        return tape.trackers()
 
-    def _raise_errors(self, except_for: Callable[[Exception], bool]) -> Exception | None:
-        """Raise any rank's error on all. If `except_for` holds on every rank, return it instead."""
-        try:
-            self.step.raise_errors(self.groups)
-        except RankTimeoutError:
-            raise
-        except Exception as error:
-            found = error
-        else:
-            return None
-        axes = [resolve(group, self.step.timeout) for group in self.groups]
-        raise_together(None if except_for(found) else found, axes, CALLER)
-        return found
+    def dtypes(self) -> set[torch.dtype]:
+        return settings.compute_dtypes(self._config)
 
-    def _taped(self, source: Any) -> Any:
-        if self.step.error is not None or not hasattr(source, "__next__"):
-            return source
-        if id(source) not in self.tapes:
-            self.tapes[id(source)] = Tape(source, self.step, keeps=self.training)
-        return self.tapes[id(source)]
+    def _run_schedule(self, step: Step, run: Any, microbatches: int, forward_only: bool) -> None:
+        """`run(part, turn, forward)` gives what the part sends on, or its loss."""
+        turns = {key: itertools.count() for key in self._parts}
 
-    @contextmanager
-    def _first_pass_settings(self) -> Iterator[None]:
+        def loss_func(value: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+            return value, torch.tensor(self._tokens, dtype=torch.int), {}
+
+        def forward_step(iterator: Any, model: Any, *more: Any) -> tuple[Any, Any]:
+            part = self._parts[id(model)]
+            forward = functools.partial(self._forward, step.faults, part, iterator, more)
+            return run(part, next(turns[id(model)]), forward), loss_func
+
         with ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            # A forward-only schedule enters no_sync and leaves its exit to the garbage collector.
-            stack.enter_context(patched(self.config, "no_sync_func", None))
-            if self.weighs_by_tokens:
-                stack.enter_context(settings.routers_must_see(self.tokens, self.models, self.step))
-            yield
-
-    def _pass(self, replaying: bool) -> None:
-        def forward_step(data_iterator: Any, model: Any, *more: Any) -> tuple[Any, Any]:
-            chunk, users = self.chunks[id(model)], self.keywords["forward_step_func"]
-            output, to_arguments = chunk.forward(
-                lambda: users(data_iterator, model, *more), replaying
+            for part in self._parts.values():
+                stack.enter_context(part.watching_input())
+            if self._weighs_by_tokens:
+                stack.enter_context(
+                    settings.routers_must_see(self._tokens, self.parts, step.faults)
+                )
+            self.schedule(
+                forward_step_func=forward_step,
+                num_microbatches=microbatches,
+                forward_only=forward_only,
             )
-            return output, functools.partial(self._loss_func, chunk, to_arguments, replaying)
 
-        with ExitStack() as stack:
-            for chunk in self.chunks.values():
-                stack.enter_context(chunk.watching_input())
-            self.schedule(forward_step_func=forward_step, forward_only=not replaying)
+    def _forward(
+        self, faults: Faults, part: Part, iterator: Any, more: Any, batches: tape.Tape | None
+    ) -> Any:
+        """The user's forward_step and, on the last stage, the loss's arguments."""
+        if source := self._sources.get(id(iterator)):
+            iterator = tape.Reader(source, batches)
+        users = self._keywords["forward_step_func"]
+        output, to_arguments = part.forward(lambda: users(iterator, part.model, *more), faults)
+        if self._feeds_loss(part) and to_arguments is not None:
+            # Megatron calls a loss_func outside its autocast.
+            with faults.recording(), settings.outside_autocast(self._config):
+                return to_arguments(output)
+        return output
 
-    def _loss_func(
-        self, chunk: Chunk, to_arguments: Any, replaying: bool, output: Any
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        with self.step.recording_errors():
-            output = output if to_arguments is None else to_arguments(output)
-        if replaying:
-            value = self.step.surrogate(self.replayed, output, self.factor)
-            self.replayed += 1
-            if self.step.error is not None:
-                value = value + chunk.zero()
-        else:
-            self.step.collect(output)
-            value = torch.zeros((), device=torch.cuda.current_device())
-        return value, torch.tensor(self.tokens, dtype=torch.int), {}
+    def _feeds_loss(self, part: Part) -> bool:
+        return self.runs_loss and part.model is self.parts[-1]
 
-    def _surrogate_factor(self) -> float:
+    def _surrogate_factor(self) -> Tensor | float:
         """Undoes Megatron's division by microbatches or tokens, and leaves a mean over dp × cp."""
-        if not self.config.calculate_per_token_loss:
-            return self.microbatches
-        peers, own = resolve(self.groups.dp, self.step.timeout), self.tokens * self.microbatches
-        counts = handshake(peers, CALLER, figures={"tokens": own})["tokens"]
-        total = sum(counts) * self.groups.cp.size()
-        rounded_reciprocal = float(1.0 / torch.tensor(int(total), device="cpu"))  # as Megatron's
-        return 1 / (rounded_reciprocal * peers.size * self.groups.cp.size())
+        microbatches, groups = self._keywords["num_microbatches"], self._groups
+        if not self._config.calculate_per_token_loss:
+            return microbatches
+        own = self._tokens * microbatches * groups.cp.size()
+        total = torch.full((1,), own, device=torch.cuda.current_device())
+        rounded_reciprocal = 1.0 / all_sum(resolve(groups.dp), total)[0]  # as Megatron's
+        return 1 / (rounded_reciprocal.double() * groups.dp.size() * groups.cp.size())

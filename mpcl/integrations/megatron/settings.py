@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from megatron.core.package_info import MAJOR, MINOR
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 
-from mpcl.cache import TwoPassStep
+from mpcl.cache import Counts, Faults
 
 # The setting, and the value that mpcl needs. Older versions lack some.
 _NEEDED = {
@@ -18,6 +18,16 @@ _NEEDED = {
     "hybrid_context_parallel": False,
     "gtp_weight_remat_size": 1,
 }
+# FP8 and FP4 overwrite the gradient in what they take for a run's first microbatch. The others
+# hold activations in buffers that a run resets.
+_NO_KEPT_GRAPHS = (
+    "fp8",
+    "fp4",
+    "cuda_graph_impl",
+    "cpu_offloading",
+    "fine_grained_activation_offloading",
+    "defer_embedding_wgrad_compute",
+)
 
 
 def refuse_unsupported(config: Any, forward_only: bool) -> None:
@@ -36,6 +46,40 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
             "under calculate_per_token_loss only the schedule can normalise the gradients. "
             "Set config.finalize_model_grads_func=finalize_model_grads."
         )
+
+
+def refuse_short_first_pass(config: Any, counts: Counts, virtual_stages: int) -> None:
+    if counts.first < 1:
+        raise ValueError(
+            f"once={counts.once} leaves none of the {sum(counts)} microbatches for the other "
+            "tower. Count both towers' microbatches in num_microbatches."
+        )
+    stages, group = config.pipeline_model_parallel_size, config.microbatch_group_size_per_vp_stage
+    if virtual_stages > 1 and (counts.first < group or 0 < counts.first % group < stages):
+        raise ValueError(
+            f"once={counts.once} leaves {counts.first} microbatches for the first pass, which the "
+            f"interleaved schedule cannot run. Leave a multiple of {group}."
+        )
+
+
+def obstacle_to_keeping(config: Any, parts: Sequence[nn.Module]) -> str | None:
+    """A setting under which a graph is only valid within one run of the schedule."""
+    for name in _NO_KEPT_GRAPHS:
+        if (found := getattr(config, name, None)) and found != "none":
+            return f"{name}={found}"
+    ddp_configs = (getattr(part, "ddp_config", None) for part in parts)
+    is_sharded = any(getattr(x, "use_megatron_fsdp", False) for x in ddp_configs)
+    return "use_megatron_fsdp=True" if is_sharded else None
+
+
+def float32_sums_remedy(parts: Sequence[nn.Module]) -> str | None:
+    sums = (getattr(p, "main_grad", None) for part in parts for p in part.parameters())
+    is_narrow = any(x is not None and x.dtype == torch.bfloat16 for x in sums)
+    return "Set grad_reduce_in_fp32=True" if is_narrow else None
+
+
+def outside_autocast(config: Any) -> AbstractContextManager[object]:
+    return torch.autocast("cuda", enabled=False) if config.enable_autocast else nullcontext()
 
 
 def compute_dtypes(config: Any) -> set[torch.dtype]:
@@ -71,22 +115,22 @@ def weighs_by_tokens(config: Any) -> bool:
 
 
 @contextmanager
-def routers_must_see(tokens: int, chunks: Sequence[nn.Module], step: TwoPassStep) -> Iterator[None]:
+def routers_must_see(tokens: int, parts: Sequence[nn.Module], faults: Faults) -> Iterator[None]:
     """Record an error if a router sees another number of tokens in a microbatch."""
-    check = functools.partial(_check_router, tokens, step)
+    check = functools.partial(_check_router, tokens, faults)
     with ExitStack() as stack:
-        for router in (m for chunk in chunks for m in chunk.modules() if isinstance(m, Router)):
+        for router in (m for part in parts for m in part.modules() if isinstance(m, Router)):
             stack.enter_context(router.register_forward_pre_hook(check, with_kwargs=True))
         yield
 
 
-def _check_router(tokens: int, step: TwoPassStep, router: Any, args: Any, kwargs: Any) -> None:
+def _check_router(tokens: int, faults: Faults, router: Any, args: Any, kwargs: Any) -> None:
     hidden: Tensor = args[0] if args else kwargs["input"]
     mask = args[1] if len(args) > 1 else kwargs.get("padding_mask")
     shards = router.config.tensor_model_parallel_size if router.config.sequence_parallel else 1
     seen = hidden.shape[:-1].numel() * shards
     if seen != tokens or mask is not None:
-        with step.recording_errors():
+        with faults.recording():
             raise ValueError(
                 "under calculate_per_token_loss, MoE's auxiliary loss is right only if every "
                 f"router sees seq_length × micro_batch_size / context_parallel_size = {tokens} "

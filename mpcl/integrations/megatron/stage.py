@@ -1,8 +1,7 @@
-"""Runs the user's forward_step in both passes, and keeps the pipeline moving if it fails."""
+"""Runs the user's forward_step on one part of the model, and keeps the pipeline moving."""
 
 import logging
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,60 +9,71 @@ import torch
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
-from mpcl.cache import RandomState, TwoPassStep
+from mpcl.cache import Faults, patched
 from mpcl.integrations.megatron.groups import Groups
-from mpcl.integrations.megatron.patch import patched
-from mpcl.integrations.megatron.tape import random_state
 
 logger = logging.getLogger(__name__)
 
 
-class Chunk:
-    """One model chunk of this rank.
+class Part:
+    """One of this rank's model chunks.
 
     Args:
         sent: a tensor of the shape, dtype and device that the next stage expects.
     """
 
-    def __init__(self, model: nn.Module, step: TwoPassStep, sent: Callable[[], Tensor]) -> None:
-        self.model, self._step, self._sent = model, step, sent
-        self._generators: deque[RandomState] = deque()
-        self._received: Sequence[Tensor | None] = ()
+    def __init__(self, model: nn.Module, index: int, sent: Callable[[], Tensor]) -> None:
+        self.model, self.index, self._sent = model, index, sent
+        self._received: list[Tensor] = []
+        self._kept_inputs: dict[int, list[Tensor]] = {}
 
     @contextmanager
     def watching_input(self) -> Iterator[None]:
         """The schedule shows the previous stage's tensor to the model alone."""
         set_input_tensor = get_attr_wrapped_model(self.model, "set_input_tensor")
 
-        def watch(tensors: Sequence[Tensor | None]) -> None:
-            self._received = tensors
+        def watch(tensors: list[Tensor | None]) -> None:
+            self._received = [x for x in tensors if x is not None]
             set_input_tensor(tensors)
 
         with patched(self.model, "set_input_tensor", watch):
             yield
-        self._received = ()
+        self._received = []
 
-    def forward(self, forward_step: Callable[[], Any], replaying: bool) -> tuple[Any, Any]:
-        """The output and the function that maps it to the loss's arguments, or stand-ins."""
-        if replaying:
-            self._generators.popleft().restore()
-        else:
-            self._generators.append(random_state())
-        with self._step.recording_errors():
+    def forward(self, forward_step: Callable[[], Any], faults: Faults) -> tuple[Any, Any]:
+        """The output and the function that maps it to the loss's arguments, or placeholders."""
+        with faults.recording():
             try:
                 output, to_arguments = forward_step()
                 return output, to_arguments
             except Exception:
                 # Peers inside one of the model's collectives may never hear of it, so say it now.
-                if self._step.error is None:
+                if faults.error is None:
                     logger.exception("forward_step failed; every rank raises after this pass")
                 raise
-        return self._sent() + self.zero(), None
+        sent = self._sent()
+        return sent + self.zero().to(sent), None
+
+    def remember_input(self, microbatch: int) -> None:
+        self._kept_inputs[microbatch] = self._received
+
+    def reuse_input(self, microbatch: int, is_kept: bool) -> None:
+        """A kept graph ends at the first pass's input, and the schedule reads the second's."""
+        old_inputs = self._kept_inputs.pop(microbatch, ())
+        for old, new in zip(old_inputs, self._received, strict=True) if is_kept else ():
+            old.grad = new.grad = torch.zeros_like(new)  # backward adds to it in place
+
+    def with_input_gradient(self, output: Any) -> Any:
+        """The schedule skips the backward of an output without a graph, but sends its result."""
+        if isinstance(output, Tensor) and not output.requires_grad:
+            for x in self._received:
+                x.grad = torch.zeros_like(x)
+        return output
 
     def zero(self) -> Tensor:
-        """A zero with a gradient for all that waits for one: the previous stage, and DDP."""
-        waiting = [x for x in (*self._received, *self.model.parameters()) if x is not None]
-        return sum((x.flatten()[:0].sum() for x in waiting), torch.zeros(())).to(self._sent())
+        """A zero that gives the previous stage the gradient that it waits for."""
+        zero = torch.zeros((), device=torch.cuda.current_device())
+        return sum((x.flatten()[:0].sum() for x in self._received), zero)
 
 
 def blank_message(config: Any, groups: Groups, keywords: Mapping[str, Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Records what the first pass reads and draws, and gives the second pass the same."""
+"""Records the batches that a microbatch reads, and gives its replay the same."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -6,71 +6,87 @@ from typing import Any
 
 from megatron.core.tensor_parallel import random as megatron_random
 
-from mpcl.cache import RandomState, TwoPassStep, copy_batch
+from mpcl.cache import DataEnded, Faults, RandomState, copy_batch
+from mpcl.cache.state import Tracker
 from mpcl.errors import ReplayError
 
 
-def random_state() -> RandomState:
-    """Torch's generators and Megatron's tensor-parallel ones, as they are now."""
+def trackers() -> list[Tracker]:
     # Asking for the tracker would create one, of a kind that the user may not want.
     tracker = megatron_random._CUDA_RNG_STATE_TRACKER
-    return RandomState(trackers=[tracker] if tracker and tracker.get_states() else [])
+    return [tracker] if tracker and tracker.get_states() else []
 
 
-class Tape:
-    """Stands for a data iterator, which it reads once.
+class Source:
+    """Reads a data iterator once.
 
-    If that fails in the middle of a step, the tape records the error and repeats the last batch:
-    the model then runs on, and meets its peers in their collectives.
+    If that fails in the middle of a step, it records the error and repeats the last batch: the
+    model then runs on, and meets its peers in their collectives.
     """
 
-    def __init__(self, source: Iterator[Any], step: TwoPassStep, keeps: bool) -> None:
-        self._source, self._step, self._keeps = source, step, keeps
-        self._recorded: deque[tuple[Any, RandomState]] = deque()
-        self._replaying, self._given = False, 0
+    def __init__(self, iterator: Iterator[Any], faults: Faults) -> None:
+        self.iterator, self._faults = iterator, faults
         self._batch: Any = None
-        self.ended = False
+        self._given, self.ended = 0, False
         # A first batch has no earlier one to repeat, so it is read before the schedule starts.
         self._read()
 
-    def __iter__(self) -> "Tape":
-        return self
-
-    def __next__(self) -> Any:
-        if self._replaying:
-            return self._replay()
+    def take(self) -> Any:
+        """The iterator's own object, whose tensors it may reuse."""
         if self._given and not self.ended:
             self._read()
         self._given += 1
-        if self._keeps:
-            # The source may have drawn random numbers, and may reuse its tensors.
-            self._recorded.append((copy_batch(self._batch), random_state()))
-        return copy_batch(self._batch)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
-
-    def rewind_tape(self) -> None:
-        self._replaying, self._batch = True, None
+        return self._batch
 
     def _read(self) -> None:
-        with self._step.recording_errors():
+        with self._faults.recording():
             try:
-                self._batch = next(self._source)
+                self._batch = next(self.iterator)
             except StopIteration:
                 self.ended = True
-                raise ValueError(
+                raise (ValueError if self._given else DataEnded)(
                     f"the data iterator ended early, after {self._given} batches of this step. "
                     "Give every rank the same number of batches, a multiple of num_microbatches, "
                     "and pass data_iterator=None on a stage that reads none."
                 ) from None
 
-    def _replay(self) -> Any:
-        if not self._recorded:
+
+class Tape:
+    """Each batch, with the generators as they were after it: the source may have drawn on them."""
+
+    def __init__(self) -> None:
+        self.recorded: deque[tuple[Any, RandomState]] = deque()
+        self.is_rewound = False
+
+    def rewound(self) -> "Tape":
+        self.is_rewound = True
+        return self
+
+
+class Reader:
+    """Stands for the data iterator in one call of forward_step."""
+
+    def __init__(self, source: Source, tape: Tape | None) -> None:
+        self._source, self._tape = source, tape
+
+    def __iter__(self) -> "Reader":
+        return self
+
+    def __next__(self) -> Any:
+        tape = self._tape
+        if tape is None or not tape.is_rewound:
+            batch = self._source.take()
+            if tape is not None:
+                tape.recorded.append((copy_batch(batch), RandomState(trackers=trackers())))
+            return copy_batch(batch)
+        if not tape.recorded:
             raise ReplayError(
-                f"the second pass read more than the first's {self._given} batches. "
+                "a microbatch read more batches in the second pass than in the first. "
                 "forward_step must read the same batches each time that it runs."
             )
-        batch, generators = self._recorded.popleft()
+        batch, generators = tape.recorded.popleft()
         generators.restore()
         return batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source.iterator, name)

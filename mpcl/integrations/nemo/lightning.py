@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcl.cache import LossLike, ReplayTolerance
+from mpcl.cache import Keep, LossLike, ReplayTolerance
+from mpcl.cache.chunks import Outputs, check_outputs
 from mpcl.comm import all_gather
 from mpcl.extras import MissingExtraError
 from mpcl.integrations.megatron import global_batch_schedule
@@ -68,11 +69,25 @@ class GlobalBatchCallback(Callback):
 
     The model's last stage returns the loss's arguments. `loss` takes the place of the model's
     loss reduction, whose `reduce` still gets one `{"avg": the loss}` for each microbatch.
+
+    Args:
+        outputs: maps `(what the last stage returned, the microbatch)` to the loss's arguments.
+
+    The other options are those of `global_batch_schedule`.
     """
 
-    def __init__(self, loss: LossLike, *, replay_tolerance: ReplayTolerance = "auto") -> None:
-        global_batch_schedule(loss, replay_tolerance=replay_tolerance)  # refuses bad arguments now
-        self.loss, self.replay_tolerance = loss, replay_tolerance
+    def __init__(
+        self,
+        loss: LossLike,
+        *,
+        keep: Keep = 0,
+        once: int = 0,
+        outputs: Outputs = None,
+        replay_tolerance: ReplayTolerance = "auto",
+    ) -> None:
+        self.loss, self.keep, self.once, self.outputs = loss, keep, once, check_outputs(outputs)
+        self.replay_tolerance = replay_tolerance
+        self._schedule()  # refuses bad arguments now
 
     # Not on_megatron_step_start: NeMo's data sampler answers that later, with a copy of the step.
     def on_megatron_microbatches_start(self, step: Any) -> None:
@@ -88,12 +103,20 @@ class GlobalBatchCallback(Callback):
         if isinstance(self.loss, torch.nn.Module):
             self.loss.load_state_dict(state_dict)
 
+    def _schedule(self) -> Any:
+        return global_batch_schedule(
+            self.loss, keep=self.keep, once=self.once, replay_tolerance=self.replay_tolerance
+        )
+
     def _forward_backward(self, *, forward_step_func: Any, **keywords: Any) -> list[Any]:
         def forward_step(*arguments: Any) -> tuple[Any, Any]:
-            output, _ = forward_step_func(*arguments)
-            return output, lambda output: output
+            output, reduction = forward_step_func(*arguments)
+            if (outputs := self.outputs) is None:
+                return output, None
+            # NeMo has just given its loss reduction the microbatch.
+            return output, lambda output: outputs(output, reduction.batch)
 
-        schedule = global_batch_schedule(self.loss, replay_tolerance=self.replay_tolerance)
+        schedule = self._schedule()
         return [_as_nemos(x) for x in schedule(forward_step_func=forward_step, **keywords)]
 
 

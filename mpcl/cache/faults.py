@@ -1,0 +1,87 @@
+"""Holds a rank's error until the ranks meet, and decides whose error they all raise."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from mpcl.comm import Fault, Peers, Span, share_status
+from mpcl.errors import RankMismatchError, RankTimeoutError, ReplayError
+
+CALLER = "the step"
+# A rank that times out in the loss must still find the others listening.
+_GRACE_SECONDS = 5.0
+
+
+class DataEnded(ValueError):
+    """An iterator had no batch left when the step began."""
+
+
+_ENDED, _MISMATCH, _FAILURE = 1, 2, 3
+
+
+def _severity(error: Exception) -> int:
+    """A failure on one rank causes mismatches on others, so it says more than they do."""
+    if isinstance(error, DataEnded):
+        return _ENDED
+    return _MISMATCH if isinstance(error, RankMismatchError | ReplayError) else _FAILURE
+
+
+class Faults:
+    """A rank that raised alone would leave the others waiting, so it records and carries on."""
+
+    def __init__(self) -> None:
+        self._fault: Fault | None = None
+
+    @property
+    def error(self) -> Exception | None:
+        return self._fault.error if self._fault else None
+
+    def record(self, error: Exception) -> None:
+        if self._fault is None or _severity(error) > self._fault.severity:
+            self._fault = Fault(error, _severity(error))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.record(error)
+
+    def share(
+        self, groups: Sequence[Peers], figures: Mapping[str, float] | None = None
+    ) -> dict[str, Span]:
+        """Learn the worst error of the ranks that `groups` connect, and each figure's range."""
+        # After a timeout the others have waited as long, and are giving up too.
+        gave_up = isinstance(self.error, RankTimeoutError)
+        groups = [replace(x, timeout=_GRACE_SECONDS + x.timeout * (not gave_up)) for x in groups]
+        try:
+            self._fault, spans = share_status(self._fault, groups, CALLER, figures or {})
+        except RankTimeoutError as timeout:
+            self.record(timeout)
+            return {}
+        return spans
+
+    def meet(
+        self,
+        groups: Sequence[Peers],
+        figures: Mapping[str, float] | None = None,
+        has_data: bool = True,
+    ) -> dict[str, Span]:
+        """`share`, then raise. If no rank has data left the epoch is over, which is no fault."""
+        spans = self.share(groups, {"has data": has_data, **(figures or {})})
+        if self._fault is None:
+            return spans
+        if self._fault.severity == _ENDED and not spans["has data"].high:
+            raise StopIteration("the data iterator has ended on every rank")
+        raise self._fault.error
+
+
+def fewest_groups(axes: Sequence[Peers]) -> list[Peers]:
+    """Groups that connect the ranks of a layout. The world does so in one handshake."""
+    axes = [peers for peers in axes if peers.size > 1]
+    if len(axes) > 1 and math.prod(peers.size for peers in axes) == dist.get_world_size():
+        return [Peers(dist.group.WORLD, dist.get_rank(), dist.get_world_size(), axes[0].timeout)]
+    return axes

@@ -1,0 +1,284 @@
+"""Calls a loss of any kind on some microbatches' outputs, together with the other ranks."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mpcl.cache.faults import Faults
+from mpcl.cache.graph import nodes_behind
+from mpcl.cache.output import MICROBATCH_LOSS, REPORT, Output
+from mpcl.cache.whole_batch import WholeBatch
+from mpcl.comm import (
+    DEFAULT_TIMEOUT,
+    GroupLike,
+    Peers,
+    all_sum,
+    also_agreeing,
+    engine_group,
+    handshake,
+    metered,
+    resolve,
+)
+from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError
+from mpcl.losses.base import Loss, Scorer
+from mpcl.losses.clip import image_text_contrastive_loss
+from mpcl.losses.inputs import describe
+from mpcl.losses.swav import swav_loss
+
+LossLike: TypeAlias = Callable[..., Tensor]
+_Result = TypeVar("_Result")
+_MODULE_FORMS = {
+    id(image_text_contrastive_loss): "mpcl.ClipLoss() with logit_scale = 1 / temperature",
+    id(swav_loss): "mpcl.SwAVLoss(...)",
+}
+_RAISED_BY_ALL = (RankMismatchError, NonFiniteError, RankTimeoutError)
+
+
+class Objective:
+    """An mpcl loss, a `whole_batch` function, or a plain callable, which takes lists.
+
+    Args:
+        group, averages, token_axes: those of `Engine`.
+    """
+
+    def __init__(
+        self,
+        loss: LossLike,
+        group: GroupLike = None,
+        averages: bool = True,
+        token_axes: Sequence[GroupLike] = (),
+    ) -> None:
+        if isinstance(loss, type) or not callable(loss):
+            raise ValueError(
+                f"loss must be a loss object, such as mpcl.ClipLoss(), or a function; got {loss!r}."
+            )
+        if module := _MODULE_FORMS.get(id(getattr(loss, "func", loss))):
+            raise ValueError(
+                f"this function cannot merge microbatches. Use {module}, which is the same loss."
+            )
+        inner = getattr(loss, "_orig_mod", loss)  # under torch.compile
+        self.loss, self._group, self._token_axes = loss, group, token_axes
+        # What knows the names of the arguments and how to join them.
+        self.spec = inner if isinstance(inner, Loss) else None
+        self.shared_names = {*self.spec.shared, *self.spec.constant} if self.spec else set()
+        self._options = self.spec.options if self.spec else None
+        self._is_built_in = self.spec is not None and not isinstance(inner, WholeBatch)
+        self._sums = self._options is not None and self._options.grad_reduction == "sum"
+        if self._sums and averages:
+            raise ValueError(
+                'the loss has grad_reduction="sum", but this engine averages gradients over the '
+                'data-parallel group. Use the default, grad_reduction="mean".'
+            )
+        self.timeout = self._options.timeout if self._options else DEFAULT_TIMEOUT
+
+    def peers(self) -> Peers:
+        """The ranks whose rows make up the loss's batch."""
+        with engine_group(self._group):
+            return resolve(self._options.group if self._options else None, self.timeout)
+
+    def read(self, output: Any) -> Output:
+        return Output.of(output, self.spec)
+
+    def check_once(self) -> None:
+        owners = [self.spec, getattr(self.spec, "loss", None)] if self._is_built_in else []
+        if own := next((x for x in owners if x is not None and _has_own_forward(x)), None):
+            raise ValueError(
+                f"`once` does not call the loss's forward, which {type(own).__name__} overrides. "
+                "Pass all the microbatches together, and save their second forward with `keep`."
+            )
+        if not (self.spec and self.spec.rows_stand_alone()):
+            name = type(self.spec).__name__ if self._is_built_in else "a function"
+            raise ValueError(
+                "`once` needs a loss that scores each row of its first argument without the "
+                "others: SigLipLoss, or RetrievalLoss without all_pairs, or MatryoshkaLoss on "
+                f"either. Here {name} cannot. Pass all the microbatches together, and save their "
+                "second forward with `keep`."
+            )
+
+    def joined(
+        self, outputs: Sequence[Output], shared: Mapping[Any, Any], has_once: bool = False
+    ) -> dict[Any, Any]:
+        """The arguments of one call. `shared` holds those that have no rows."""
+        given = [output.without((MICROBATCH_LOSS, REPORT, *shared)).arguments for output in outputs]
+        names = sorted({name for arguments in given for name in arguments}, key=repr)
+        if self.spec is None:
+            return {name: [x[name] for x in given if name in x] for name in names}
+        self._check_names([*map(str, names), *shared], has_once)
+        try:
+            return self.spec.merge([{str(n): x for n, x in y.items()} for y in given]) | {**shared}
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise ValueError(
+                f"the microbatches' outputs cannot be joined for {type(self.spec).__name__}: "
+                f"{error} Return only the loss's arguments, of the same width in each; got {names}."
+            ) from error
+
+    def call(self, arguments: Mapping[Any, Any]) -> Tensor:
+        keywords = {**self._omitted(), **arguments}
+        by_position = self.spec.positional if self.spec else sorted(filter(_is_index, keywords))
+        args = [keywords.pop(name) for name in by_position]
+        value = self.loss(*args, **keywords)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise ValueError(f"the loss must return a one-element tensor; got {describe(value)}.")
+        if torch.is_grad_enabled() and not (value.requires_grad or self._is_built_in):
+            raise ValueError("the loss's result has no gradient. Return it without detaching it.")
+        return value.reshape(())
+
+    def scorer(self, arguments: Mapping[str, Any]) -> Scorer:
+        assert self.spec is not None
+        return self.spec.scorer(arguments)
+
+    def together(
+        self,
+        faults: Faults,
+        outputs: Sequence[Output],
+        work: Callable[[], _Result],
+        trusts_ranks: bool = False,
+    ) -> tuple[_Result | None, bool]:
+        """Do `work`, which calls the loss, unless a rank has a fault or gave other arguments.
+
+        Returns its result, and whether every rank of the loss's group now knows of any fault. If
+        not, one may have come after the loss's last message.
+
+        Args:
+            trusts_ranks: a loss's `handshake=False` holds here too.
+        """
+        peers, terms = self.peers(), {"what the model returns": given_names(outputs)}
+        shakes_hands = self._options is not None and self._options.handshake
+        stays_silent = trusts_ranks and self._is_built_in and not shakes_hands
+        result = None
+        with metered() as traffic, faults.recording(), self.in_group():
+            if faults.error is None:
+                if not (shakes_hands or stays_silent):
+                    handshake(peers, "the loss", terms=terms)
+                with also_agreeing(terms if shakes_hands else {}):
+                    result = work()
+        error = faults.error
+        is_late = traffic.operations and not isinstance(error, _RAISED_BY_ALL)
+        if stays_silent or (self._is_built_in and (error is None or is_late)):
+            return result, peers.size == 1
+        # A function can fail on one rank alone, so its ranks meet even when all is well.
+        try:
+            faults.share([peers])
+        except RankMismatchError as mismatch:
+            # We met the others in a handshake of the loss. They now come here too.
+            faults.record(mismatch)
+            faults.share([peers])
+        return result, True
+
+    def in_group(self) -> Any:
+        return engine_group(self._group)
+
+    def with_microbatch_loss(self, value: Tensor, outputs: Sequence[Output]) -> Tensor:
+        """Adds Σ sum / Σ count over all microbatches and ranks, if the model gives such terms."""
+        pairs = [x.arguments[MICROBATCH_LOSS] for x in outputs if MICROBATCH_LOSS in x.arguments]
+        if not pairs:
+            return value
+        zero = value.new_zeros((), dtype=torch.promote_types(value.dtype, torch.float32))
+        total, count = (_total(column, zero) for column in zip(*pairs, strict=True))
+        sums, ranks = self._sum_over_ranks(torch.stack([total, count]).detach())
+        # An engine that averages will divide the gradient by the number of ranks.
+        total = sums[0] + (1 if self._sums else ranks) * (total - total.detach())
+        return value + total / torch.where(sums[1] == 0, 1, sums[1])
+
+    def figures(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
+        """The loss's own figures, and each report's mean over all microbatches and ranks."""
+        columns: dict[str, list[Any]] = {}
+        for report in reports:
+            for name, x in report.items():
+                columns.setdefault(name, []).append(x)
+        means = {}
+        if names := sorted(columns):
+            zero = value.new_zeros((), dtype=torch.promote_types(value.dtype, torch.float32))
+            pairs = [(_total(columns[name], zero), zero + len(columns[name])) for name in names]
+            sums, _ = self._sum_over_ranks(torch.stack([torch.stack(pair) for pair in pairs]))
+            means = dict(zip(names, sums[:, 0] / sums[:, 1], strict=True))
+        return {**getattr(self.spec or self.loss, "stats", {}), **means}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No graph, and a loss's state stays as it is."""
+        loss = self.loss
+        modules = [m for m in loss.modules() if m.training] if isinstance(loss, nn.Module) else []
+        for module in modules:
+            module.training = False
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module in modules:
+                module.training = True
+
+    def _sum_over_ranks(self, x: Tensor) -> tuple[Tensor, int]:
+        ranks = 1
+        for peers in (self.peers(), *(resolve(axis, self.timeout) for axis in self._token_axes)):
+            x, ranks = all_sum(peers, x), ranks * peers.size
+        return x, ranks
+
+    def _omitted(self) -> dict[str, None]:
+        """A built-in loss's optional argument may lack a default, as in open_clip's signature."""
+        return dict.fromkeys(self.spec.optional) if self.spec and self._is_built_in else {}
+
+    def _check_names(self, names: Sequence[str], has_once: bool) -> None:
+        assert self.spec is not None
+        later = self.spec.positional[: int(has_once)]
+        if both := [name for name in later if name in names]:
+            raise ValueError(
+                f"with `once`, only its microbatches may return {both[0]}, but the others do too. "
+                "Run one tower in each microbatch."
+            )
+        if missing := [name for name in self.spec.positional if name not in (*names, *later)]:
+            raise ValueError(
+                f"the model's output has no {' or '.join(missing)}; it has {list(names)}. "
+                "Name its items as the loss's arguments, or map it to them with `outputs`."
+            )
+        signature = self.spec.signature()
+        kinds = [parameter.kind for parameter in signature.parameters.values()]
+        unknown = [name for name in names if name not in signature.parameters]
+        if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
+            raise ValueError(
+                f"the model's output has {' and '.join(unknown)}, but the loss takes "
+                f"({', '.join(signature.parameters)}). Return only those, or pick them with "
+                "`outputs`."
+            )
+
+
+def given_names(outputs: Sequence[Output]) -> list[str]:
+    """All that any of the microbatches gave."""
+    names = {str(name) for x in outputs for name, value in x.arguments.items() if value is not None}
+    names |= {f"{REPORT} {name}" for x in outputs for name in x.arguments.get(REPORT, ())}
+    return sorted(names)
+
+
+def refuse_other_parameters(
+    value: Tensor, inputs: Iterable[Tensor], among: Iterable[Tensor] | None = None
+) -> None:
+    """Raise if `value` depends on a parameter that did not come through `inputs`.
+
+    With `among`, only those parameters are refused.
+    """
+    refused = None if among is None else set(map(id, among))
+    for node in nodes_behind([value], stop_at=inputs):
+        if hasattr(node, "variable") and (refused is None or id(node.variable) in refused):
+            raise ValueError(
+                "the loss uses a parameter that is not in the model's output, so the engine "
+                "would neither scale nor reduce its gradient. Make it part of the model, and "
+                "return it."
+            )
+
+
+def _has_own_forward(loss: nn.Module) -> bool:
+    return not type(loss).forward.__module__.startswith("mpcl.")
+
+
+def _is_index(name: object) -> bool:
+    return isinstance(name, int)
+
+
+def _total(terms: Iterable[Any], zero: Tensor) -> Tensor:
+    return sum((x.to(zero).reshape(()) if isinstance(x, Tensor) else x for x in terms), zero)

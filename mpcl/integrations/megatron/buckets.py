@@ -1,0 +1,71 @@
+"""Lets overlapped reduction work when the last microbatch misses some parameters.
+
+Megatron starts a bucket's reduction when that microbatch has reached all its parameters. With
+towers apart or a skipped branch it never would, or would in another order on each rank.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from megatron.core.distributed import DistributedDataParallel
+from torch import nn
+
+from mpcl.cache import patched
+from mpcl.cache.in_order import InOrder
+
+
+@contextmanager
+def reducing_in_order(
+    parts: Sequence[nn.Module], config: Any, before_finalize: Callable[[], None]
+) -> Iterator[None]:
+    # Backward finishes the last virtual stage first.
+    found = (m for part in reversed(parts) for m in part.modules())
+    ddps = [m for m in found if isinstance(m, DistributedDataParallel)]
+    ddps = [ddp for ddp in ddps if ddp.ddp_config.overlap_grad_reduce]
+    finalize = config.finalize_model_grads_func
+    with ExitStack() as stack:
+        for kind in ("bucket_groups", "expert_parallel_bucket_groups"):
+            stack.enter_context(_ordering({x: ddp for ddp in ddps for x in getattr(ddp, kind)}))
+
+        def flush_and_finalize(*args: Any, **kwargs: Any) -> None:
+            stack.close()
+            before_finalize()
+            finalize(*args, **kwargs)
+
+        with patched(config, "finalize_model_grads_func", finalize and flush_and_finalize):
+            yield
+
+
+@contextmanager
+def _ordering(owners: dict[Any, Any]) -> Iterator[None]:
+    """`owners` holds each group of buckets, and its DDP."""
+    starts = {group: group.start_grad_sync for group in owners}
+    requests: dict[Any, tuple[Any, Any]] = {}
+
+    def start(group: Any) -> None:
+        if group in requests:
+            args, kwargs = requests[group]
+            starts[group](*args, **kwargs)
+        elif not group.is_first_batch:  # then `finish_grad_sync` starts it
+            starts[group](force_all_reduce=owners[group].force_all_reduce)
+
+    order = InOrder(list(owners), start)
+
+    def request(group: Any) -> Callable[..., None]:
+        def start_grad_sync(*args: Any, **kwargs: Any) -> None:
+            requests[group] = args, kwargs
+            order.mark_ready(group)
+
+        return start_grad_sync
+
+    with ExitStack() as stack:
+        for group in owners:
+            stack.enter_context(patched(group, "start_grad_sync", request(group)))
+        yield
+    order.flush()
+    for group in owners:
+        # The first step's counts say what later ones wait for, and must hold every parameter.
+        counts = group.per_param_grad_ready_counts
+        if group.is_first_batch and (counts or group not in requests):
+            counts.update({parameter: 1 for parameter in group.params if parameter not in counts})

@@ -27,6 +27,7 @@ from tests.layouts.deepspeed_engine import two_passes
 from tests.layouts.towers import CLIP, Batch, Block, OneProcess, Towers, failing, own_generator
 
 UNEVEN = [[2, 3, 1], [4]]
+OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 
 def towers():
@@ -64,8 +65,7 @@ def test_accumulation_clipping_and_half_precision(stage):
         engine = initialize(towers(), stage, bf16={"enabled": True})
         check_two_passes(engine, rank, torch.bfloat16, tolerance=16 * 2**-8)
         if stage:
-            offload = {"offload_optimizer": {"device": "cpu"}}
-            engine = initialize(towers(), stage, offload, zero_force_ds_cpu_optimizer=False)
+            engine = initialize(towers(), stage, OFFLOAD, zero_force_ds_cpu_optimizer=False)
             for _ in range(2):
                 check_two_passes(engine, rank)
             wide = {"grad_accum_dtype": "fp32"}
@@ -84,8 +84,7 @@ def test_accumulation_clipping_and_half_precision(stage):
 
 @pytest.mark.parametrize("stage", range(4))
 def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
-    def work(rank):
-        engine = initialize(towers(), stage)
+    def check(rank, engine):
         block, before = engine.module[1], weights(engine)
 
         def raises(kind, message, chunks=None):
@@ -95,7 +94,7 @@ def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
 
         raises(ValueError, "chunks is empty", iter([]) if rank else None)
         # At stage 3 the forward communicates, and a rank that fails in it can only exit.
-        for call in {2: [0, 2], 3: []}.get(stage, [0, 2, 3, 5]):
+        for call in [0, 2, 3, 5] * (stage < 3):
             with failing(block, call, rank == 0):
                 raises(OSError, "planted")
         assert engine.global_steps == 0 and is_unchanged(engine, before)
@@ -104,13 +103,12 @@ def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
         with own_generator(block, rank == 0):
             raises(mpcl.ReplayError, "differs between the two passes")
         assert engine.global_steps == 1 and is_unchanged(engine, before)
-        if stage == 2:
-            raises(RuntimeError, "Make a new engine")
-            engine = initialize(towers(), stage)
-            with failing(engine.module[1], 4, rank == 0):
-                raises(OSError, "planted")
-        else:
-            check_two_passes(engine, rank)
+        check_two_passes(engine, rank)
+
+    def work(rank):
+        check(rank, initialize(towers(), stage))
+        if stage:
+            check(rank, initialize(towers(), stage, OFFLOAD, zero_force_ds_cpu_optimizer=False))
 
     run_ranks(2, work)
 

@@ -4,19 +4,19 @@ from functools import partial
 
 import torch
 
-from mpcl.integrations.deepspeed import cached_backward, check_engine
+from mpcl.integrations.deepspeed import PipelineLoss, cached_backward, check_engine
 from tests.deepspeed.engines import compare_step, even_batch_split, initialize, pairs, pipeline
 from tests.layouts.table import STEPS, Layout
 from tests.layouts.towers import Batch, OneProcess, Towers
 
 
-def two_passes(engine, loss, chunks):
-    value = cached_backward(engine, loss, chunks)
+def two_passes(engine, loss, chunks, **options):
+    value = cached_backward(engine, loss, chunks, **options)
     engine.step()
     return value
 
 
-def one_pass(engine, loss, chunks):
+def one_pass(engine, loss, chunks, keep):
     check_engine(engine)
     value = loss(**engine(*chunks[0]))
     engine.backward(value)
@@ -30,14 +30,15 @@ def train_zero(stage, take_step, split, rank, cases):
         loss, reference = case.loss(), OneProcess(case)
         for step in range(STEPS):
             batch = Batch(split, step, torch.float32)
-            run = partial(take_step, engine, loss, batch.chunks(rank))
+            run = partial(take_step, engine, loss, batch.chunks(rank), keep=case.keep())
             for result in compare_step(engine, reference, batch, run):
                 yield case, step, *result
 
 
 def train_pipeline(stages, stage, rank, cases):
     for case in cases:
-        (engine, loss), reference = pipeline(stages, case, stage=stage), OneProcess(case)
+        loss, reference = PipelineLoss(case.loss(), keep=case.keep()), OneProcess(case)
+        engine, _ = pipeline(stages, case, loss=loss, stage=stage)
         for step in range(STEPS):
             batch = Batch(even_batch_split(engine), step, torch.float32)
             run = partial(loss.train_batch, engine, pairs(engine, batch))

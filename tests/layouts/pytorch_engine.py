@@ -28,7 +28,7 @@ def train(wrap, split, rank, cases, two_passes=True):
             batch = Batch(split, step)
             weights = {name: whole(p) for name, p in towers.named_parameters()}
             if two_passes:
-                value = mpcl.cached_backward(model, loss, batch.chunks(rank))
+                value = mpcl.cached_backward(model, loss, batch.chunks(rank), keep=case.keep())
             else:
                 value = loss(**model(*batch.chunks(rank)[0]))
                 value.backward()

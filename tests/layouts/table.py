@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 
 import mpcl
@@ -38,6 +39,11 @@ class Case:
 
     name: str
     options: dict = field(default_factory=dict)
+    # What each rank keeps in the layout test. The ranks take these in turn.
+    keeps: tuple = (0,)
+
+    def keep(self):
+        return self.keeps[dist.get_rank() % len(self.keeps)]
 
     def __repr__(self):
         return self.name
@@ -94,8 +100,12 @@ def _dense_matryoshka(image_features, text_features, dims, weights, **rest):
 
 CASES = [
     Case("ClipLoss", {"label_smoothing": 0.1}),
-    Case("SigLipLoss"),
-    Case("RetrievalLoss", {"all_pairs": True}),
-    Case("SwAVLoss", {"num_crops": 2, "queue_length": 7, "epsilon": 0.2}),
-    Case("MatryoshkaLoss", {"dims": (3, WIDTH), "weights": (0.5, 1.0)}),
+    Case("SigLipLoss", keeps=(1,)),
+    Case("RetrievalLoss", {"all_pairs": True}, keeps=("all",)),
+    Case("SwAVLoss", {"num_crops": 2, "queue_length": 7, "epsilon": 0.2}, keeps=(2, 0, 1)),
+    Case(
+        "MatryoshkaLoss",
+        {"dims": (3, WIDTH), "weights": (0.5, 1.0)},
+        keeps=("9KiB", "4KiB"),
+    ),
 ]

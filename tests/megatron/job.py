@@ -133,7 +133,7 @@ class Cluster:
 
     def compare(self, case):
         """Yield `(case, step, what, actual, one process's)`."""
-        job = Job(self, case)
+        job = Job(self, case, global_batch_schedule(case.loss(), keep=case.keep()))
         found = [job.step() for _ in range(STEPS)]
         for step, (expected, actual) in enumerate(zip(job.one_process(STEPS), found, strict=True)):
             for what, x in actual.items():

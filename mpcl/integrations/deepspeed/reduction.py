@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID
 from torch import Tensor
 
 from mpcl.cache import Faults, patched
@@ -26,6 +27,21 @@ def fill_missing_gradients(engine: DeepSpeedEngine) -> None:
     if hasattr(engine.optimizer, "get_gradient_for_reduction"):
         for parameter in _groups(engine.optimizer):
             _fill(engine.optimizer, parameter)
+
+
+def drop_gradients(engine: DeepSpeedEngine) -> None:
+    """As after an overflow: `zero_grad` leaves what stages 1 and 2 have already reduced."""
+    optimizer = engine.optimizer
+    optimizer.zero_grad()
+    if hasattr(optimizer, "all_grad_tensors"):
+        optimizer.micro_step_id = INITIAL_MICRO_STEP_ID
+        optimizer._release_preflattened_grad_buffers()
+        for sums in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
+            sums.update(dict.fromkeys(sums))
+        if optimizer.cpu_offload:
+            optimizer.reset_cpu_buffers()
+            for kind in ("accumulated", "partition_only", "unpublished"):
+                getattr(optimizer, f"_offload_{kind}_param_ids").clear()
 
 
 class OrderedReduction:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from deepspeed import DeepSpeedEngine, PipelineEngine
@@ -13,10 +12,11 @@ from torch.utils._pytree import tree_leaves
 from mpcl.cache import Keep, LossLike, ReplayTolerance, Step, patched
 from mpcl.cache.chunks import ChunkEngine, Outputs
 from mpcl.integrations.deepspeed.engine import EngineView, check_engine, log_stats
-from mpcl.integrations.deepspeed.reduction import OrderedReduction, fill_missing_gradients
-
-# ZeRO stage 2 has no way to drop the gradients that it has already reduced.
-_spoiled: WeakSet[DeepSpeedEngine] = WeakSet()
+from mpcl.integrations.deepspeed.reduction import (
+    OrderedReduction,
+    drop_gradients,
+    fill_missing_gradients,
+)
 
 
 def cached_backward(
@@ -34,16 +34,11 @@ def cached_backward(
     Call `engine.step()` after each call. To DeepSpeed a rank's chunks are one micro-batch, so
     `gradient_accumulation_steps` counts calls, each with negatives of its own. The arguments are
     those of `mpcl.cached_backward`. An error in the second pass drops all the gradients since the
-    last optimizer step; at ZeRO stage 2, which cannot drop them, the engine is then refused.
+    last optimizer step.
     """
     check_engine(engine)
     if isinstance(engine, PipelineEngine):
         raise ValueError("the engine is a pipeline. Use PipelineLoss and its train_batch.")
-    if engine in _spoiled:
-        raise RuntimeError(
-            "an earlier error left a part of a gradient in this ZeRO stage 2 engine, which "
-            "cannot be cleared. Make a new engine from the last checkpoint."
-        )
     view = _Zero(engine, chunks, once, outputs)
     step = Step(view, loss, keep=keep, replay_tolerance=replay_tolerance)
     with view.watching_gathers():
@@ -94,9 +89,7 @@ class _Zero(EngineView, ChunkEngine):
 
     def abandon(self) -> None:
         if self._has_gradients:
-            self.engine.optimizer.zero_grad()
-            if self._stage == 2:
-                _spoiled.add(self.engine)
+            drop_gradients(self.engine)
 
     @contextmanager
     def watching_gathers(self) -> Iterator[None]:

@@ -149,7 +149,11 @@ class _MegatronEngine(Engine):
             is_whole = step.faults.error is None and output.requires_grad
             return output * factor if is_whole else output + part.zero()
 
-        with reducing_in_order(self.parts, self._config, before_finalize=step.restore_buffers):
+        with (
+            # The first pass has gathered the parameters, and a kept graph would not wait for more.
+            patched(self._config, "param_sync_func", None),
+            reducing_in_order(self.parts, self._config, before_finalize=step.restore_buffers),
+        ):
             self._run_schedule(step, run, sum(step.counts), forward_only=False)
 
     def schedule(self, **changes: Any) -> Any:

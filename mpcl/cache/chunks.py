@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from mpcl.cache.batch import copy_batch
 from mpcl.cache.engine import Counts, Engine
 from mpcl.cache.output import map_tensors
+from mpcl.cache.state import is_parameter
 from mpcl.cache.step import Step
 from mpcl.comm import Span
 from mpcl.errors import RankMismatchError
@@ -134,14 +136,20 @@ def check_outputs(outputs: Outputs) -> Outputs:
 
 
 def copying_outputs(module: nn.Module, change: Callable[[Any], Any] | None = None) -> Any:
-    """A context in which the module returns copies, made before the engine's own hooks run.
+    """A context in which `change` maps the module's output before the engine's own hooks run.
 
-    A parameter that is returned as it is would be emptied by them, or escape their notice.
+    A parameter in it is copied: it would be emptied by them, or escape their notice.
     """
+
+    def own(x: Tensor) -> Tensor:
+        return x.clone() if is_parameter(x) else x
 
     @torch._disable_dynamo
     def hook(_: nn.Module, __: Any, output: Any) -> Any:
-        return map_tensors(Tensor.clone, change(output) if change else output)
+        output = change(output) if change else output
+        # Only where needed, since a walk rebuilds the containers.
+        tensors = (x for x in tree_leaves(output) if isinstance(x, Tensor))
+        return map_tensors(own, output) if any(map(is_parameter, tensors)) else output
 
     return module.register_forward_hook(hook, prepend=True)
 

@@ -20,16 +20,11 @@ class Shards:
 
     def __init__(self, model: nn.Module) -> None:
         self.roots = list(_outermost(model))
-        self._states = [
-            module._get_fsdp_state()  # type: ignore[operator]
-            for root in self.roots
-            for module in root.modules()
-            if _is_sharded(module)
-        ]
+        self._modules: list[Any] = [m for x in self.roots for m in x.modules() if _is_sharded(m)]
         # Older torch has at most one for each module.
         units = (
             unit
-            for state in self._states
+            for state in (module._get_fsdp_state() for module in self._modules)
             for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         )
         self.units: list[Any] = [unit for unit in dict.fromkeys(units) if unit is not None]
@@ -71,9 +66,9 @@ class Shards:
                 ):
                     method = functools.partial(wrapper, index, getattr(unit, name))
                     stack.enter_context(patched(unit, name, method))
-            for root in self.roots:
-                if root is not skip:
-                    stack.enter_context(copying_outputs(root))
+            for module in self._modules:
+                if module is not skip:
+                    stack.enter_context(copying_outputs(module))
             yield
 
     def reduce_leftovers(self) -> None:

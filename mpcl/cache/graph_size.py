@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache.state import tensors_of
+from mpcl.cache.state import is_parameter, tensors_of
 
 
 def run_measured(
@@ -41,7 +41,7 @@ class _SavedTensors:
     def pack(self, x: Tensor) -> list[Any]:
         base = x if x._base is None else x._base
         # As it is, since a sharded engine refills a parameter in place before backward.
-        if isinstance(base, nn.Parameter) or id(base) in self._of_model:
+        if is_parameter(x) or id(base) in self._of_model:
             return [x, x._version]
         self._count(getattr(x, "_local_tensor", x), is_input=not base.requires_grad)
         # Detached, or a saved output would hold its own graph for ever.

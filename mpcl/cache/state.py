@@ -88,6 +88,11 @@ def _copied(states: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def is_parameter(x: Tensor) -> bool:
+    """Or a view of one."""
+    return isinstance(x if x._base is None else x._base, nn.Parameter)
+
+
 def tensors_of(model: nn.Module) -> list[Tensor]:
     # Megatron's DDP has a list named `buffers`.
     return [*model.parameters(), *nn.Module.buffers(model)]

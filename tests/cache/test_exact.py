@@ -15,24 +15,12 @@ from torch.nn.parallel import DistributedDataParallel
 import mpcl
 from mpcl.cache import RandomState
 from mpcl.losses import reference
+from tests.cache.engines import Function
 from tests.harness.batches import every_option
 from tests.harness.compare import assert_equal, relative_error
 from tests.harness.ranks import run_ranks
 from tests.layouts.table import CASES, WIDTH
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers
-
-
-class Function(nn.Module):
-    """A model whose forward is `function(self, *chunk)`."""
-
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def assert_same_gradients(model, expected, tolerance=1e-10):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
-from tests.cache.test_exact import Function
+from tests.cache.engines import Function
 from tests.cache.test_wrappers import UNEVEN, check_steps
 from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.layouts.towers import CLIP, Batch, Towers, failing, own_generator, whole

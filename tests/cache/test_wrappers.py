@@ -15,7 +15,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
 from mpcl.losses import reference
-from tests.cache.test_exact import Function, assert_same_gradients
+from tests.cache.engines import Function
+from tests.cache.test_exact import assert_same_gradients
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers
 

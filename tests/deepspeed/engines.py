@@ -6,9 +6,9 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
-from deepspeed.utils import safe_get_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
 
-from mpcl.integrations.deepspeed import PipelineLoss
+from mpcl.integrations.deepspeed import PipelineLoss, cached_backward
 from tests.harness.compare import assert_equal
 from tests.layouts.towers import CLIP, OneProcess, Towers, merged
 
@@ -95,3 +95,21 @@ def compare_step(engine, reference, batch, take_step, clip=None):
 def check_step(engine, batch, take_step, tolerance=1e-5, clip=None, reference=None):
     for what, *pair in compare_step(engine, reference or OneProcess(), batch, take_step, clip):
         assert_equal(*pair, tolerance, what)
+
+
+class Zero:
+    """See tests/cache/engines.py."""
+
+    def __init__(self, stage, model, **settings):
+        self.dtype = torch.bfloat16 if "bf16" in settings else torch.float32
+        self.module, self.engine = model, initialize(model.float(), stage, **settings)
+
+    def weights(self):
+        return {name: x for name, x in weights(self.engine).items() if x.numel()}  # not the frozen
+
+    def step(self, loss, chunks, **options):
+        value = cached_backward(self.engine, loss, chunks, **options)
+        learning = {name: p for name, p in self.module.named_parameters() if p.requires_grad}
+        gradients = {name: safe_get_full_grad(p).clone() for name, p in learning.items()}
+        self.engine.step()
+        return value, gradients

@@ -109,6 +109,11 @@ def test_validation_on_one_rank_a_subgroup_and_two_passes(name):
         chunks = ROWS.split([6, 3])[rank - 1].split(2)
         value = mpcl.cached_backward(wrapped, loss(group=group), chunks)
         assert_dense(name, (value, model.towers.grad, model.scalars.grad))
+        # The model's other form: a tuple of four.
+        model.zero_grad()
+        model.register_forward_hook(lambda _, __, output: tuple(output.values()))
+        value = mpcl.cached_backward(wrapped, loss(group=group), chunks)
+        assert_dense(name, (value, model.towers.grad, model.scalars.grad))
 
     run_ranks(3, work)
 

@@ -13,7 +13,7 @@ from tests.layouts.table import CASES, WIDTH
 
 CLIP = CASES[0]
 DEPTH = 4
-# This rank's dropout masks as they were first drawn, by block and row.
+# This rank's dropout masks as they were first drawn, by block, tower and row.
 _drawn = {}
 
 
@@ -29,15 +29,20 @@ class Block(nn.Module):
 
     def forward(self, inputs):
         a, b, rows = inputs
-        mask = self.mask([(self.index, row) for row in rows.tolist()]).to(a)
-        return a + self.a(a).tanh() * mask[:, 0], b + self.b(b).tanh() * mask[:, 1], rows
+        return self.through("a", a, rows), self.through("b", b, rows), rows
+
+    def through(self, tower, x, rows):
+        if x is None:
+            return None
+        mask = self.mask([(self.index, tower, row) for row in rows.tolist()]).to(x)
+        return x + getattr(self, tower)(x).tanh() * mask
 
     def mask(self, keys):
         if self.masks is not None:
             return torch.stack([self.masks[key] for key in keys])
         if not self.training:
-            return torch.ones(len(keys), 2, WIDTH)
-        mask = (torch.rand(len(keys), 2, WIDTH, generator=self.generator) > 0.3).float()
+            return torch.ones(len(keys), WIDTH)
+        mask = (torch.rand(len(keys), WIDTH, generator=self.generator) > 0.3).float()
         for key, row in zip(keys, mask, strict=True):
             _drawn.setdefault(key, row)
         return mask
@@ -52,7 +57,8 @@ class Head(nn.Module):
 
     def forward(self, inputs):
         a, b, rows = inputs
-        return self.case.arguments(0.3 * a, 0.3 * b, self.log_scale.exp(), self.bias, rows % 7)
+        a, b = (None if x is None else 0.3 * x for x in (a, b))
+        return self.case.of_towers(a, b, self.log_scale.exp(), self.bias, rows % 7)
 
 
 class Towers(nn.Sequential):
@@ -81,6 +87,12 @@ class Batch:
         first = sum(map(len, self.split[:replica]))
         chunks = list(zip(*(x.split(sizes) for x in self.whole), strict=True))
         return chunks[first : first + len(self.split[replica])]
+
+    def tower(self, name, replica, sizes):
+        """The replica's rows in chunks of `sizes`, with the input of tower `name` alone."""
+        columns = (torch.cat(x).split(sizes) for x in zip(*self.chunks(replica), strict=True))
+        chunks = zip(*columns, strict=True)
+        return [(a, None, rows) if name == "a" else (None, b, rows) for a, b, rows in chunks]
 
 
 class OneProcess:

@@ -190,3 +190,13 @@ def test_double_precision_is_closer_and_still_returns_float32():
     value = mpcl.SwAVLoss(**batch.options, double_precision=True)(scores)
     assert value.dtype == torch.float32
     assert_equal(*torch.autograd.grad(value, scores), batch.dense(torch.float32)[1]["scores"], 5e-7)
+
+
+def test_state_that_was_made_under_inference_mode_can_be_loaded_into():
+    trained, resumed = (mpcl.SwAVLoss(num_crops=2, queue_length=4) for _ in range(2))
+    embeddings, prototypes = torch.eye(3).repeat(2, 1), torch.eye(3)
+    trained(embeddings, embeddings=embeddings, prototypes=prototypes)
+    with torch.inference_mode():
+        resumed(embeddings.flip(1), embeddings=embeddings.flip(1), prototypes=prototypes)
+    resumed.load_state_dict(trained.state_dict())
+    assert resumed.steps == 1 and torch.equal(resumed.queue, trained.queue)

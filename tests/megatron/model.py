@@ -90,7 +90,7 @@ class Stage(nn.Module):
         stages = groups.pp.size() * (config.virtual_pipeline_model_parallel_size or 1)
         self.stage = groups.pp.size() * (vp_stage or 0) + groups.pp.rank()
         self.pre_process, self.post_process = self.stage == 0, self.stage == stages - 1
-        widths = (HIDDEN, HIDDEN if blocks else 6)
+        self.widths = widths = (HIDDEN, HIDDEN if blocks else 6)
         self.packing = TowerPacking(config, list(zip(lengths, (ROWS, ROWS), widths, strict=True)))
         self.towers = nn.ModuleList(
             Tower(config, groups, width, blocks, self.stage, stages, vp_stage) for width in widths
@@ -116,7 +116,8 @@ class Stage(nn.Module):
         hidden = []
         for index, (tower, x) in enumerate(zip(self.towers, inputs, strict=True)):
             with self.masks.of(batch["number"], index, self.stage):
-                hidden.append(tower(x))
+                skips = batch.get("skips") == index
+                hidden.append(x.new_zeros(*x.shape[:2], self.widths[index]) if skips else tower(x))
         if not self.post_process:
             return self.packing.pack(*hidden)
         return self.head(*hidden, masks=[None, batch["mask"].chunk(cp.size(), 1)[cp.rank()]])

@@ -1,9 +1,12 @@
 """Settings that give a wrong gradient in silence: each is right, or refused on every rank."""
 
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
+from megatron.core import parallel_state, rerun_state_machine
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.package_info import MINOR
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
@@ -15,6 +18,8 @@ from mpcl.integrations.megatron import (
     settings,
     tape,
 )
+from mpcl.losses import reference
+from tests.harness.compare import assert_equal
 from tests.layouts.megatron_engine import MOE, PER_TOKEN
 from tests.layouts.table import CASES
 from tests.megatron.job import Job, Setup, assert_exact, whole_batch, worst_error
@@ -160,3 +165,51 @@ def test_a_temperature_outside_the_model_is_refused():
             Job(cluster, CLIP, schedule).step()
 
     Setup(pp=2).run(work)
+
+
+def test_a_callables_float16_gradients_take_the_loss_scale():
+    def faint(a, b, *_):
+        return 1e-7 * reference.clip_loss(torch.cat(a).double(), torch.cat(b).double(), 1.0)
+
+    def work(cluster):
+        job = Job(cluster, CLIP, global_batch_schedule(faint), loss_scale=65536.0)
+
+        def forward_step(data_iterator, model):
+            return model(next(data_iterator)), lambda output: [x.half() for x in output]
+
+        found = job.step(forward_step_func=forward_step)
+        (expected,) = job.one_process(1, lambda outputs, _: faint(*zip(*outputs, strict=True)))
+        for name in (name for name in job.parameters if "logits" not in name):
+            assert_equal(found[name], expected[name], 4 * 2**-11, name)
+
+    Setup().run(work)
+
+
+def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
+    def work(cluster):
+        rerun_state_machine.initialize_rerun_state_machine(
+            mode=rerun_state_machine.RerunMode.REPORT_DETERMINISM_STATS
+        )
+        machine, loss = rerun_state_machine.get_rerun_state_machine(), SWAV.loss()
+        job, values = Job(cluster, SWAV, global_batch_schedule(loss)), []
+        batches = [batch for step in range(3) for batch in job.batches(step, 0)]
+        data = rerun_state_machine.RerunDataIterator(iter(batches))
+        for _ in range(3):
+            while machine.should_run_forward_backward(data):
+                values.append(job.forward_backward(data_iterator=data)[0]["loss"].item())
+                machine.validate_result(values[-1], math.isnan, "NaN", tolerance=0.0, fatal=True)
+        assert loss.steps == 3 and len(values) == 6 and values[::2] == values[1::2]
+
+    Setup().run(work)
+
+
+def test_too_many_terms_for_bfloat16_sums_are_refused():
+    def work(cluster):
+        job = Job(cluster, CLIP, microbatches=257)
+        job.model = [
+            DistributedDataParallel(job.config, DistributedDataParallelConfig(), *job.stages)
+        ]
+        with pytest.raises(ValueError, match=r"257 microbatches in bfloat16.*grad_reduce_in_fp32"):
+            job.step()
+
+    Setup(dtype=torch.bfloat16).run(work)

@@ -92,8 +92,11 @@ def test_the_callback_gives_the_gradient_of_the_whole_batch(setup):
             def to_arguments(output, batch, case=case):
                 return case.arguments(*output, batch["ids"])
 
-            callback = GlobalBatchCallback(case.loss())
-            job = NemoJob(cluster, case, to_arguments, ClipMegatronLoss(), callback)
+            # Where a graph is kept, the callback maps the output, and elsewhere the model does.
+            outputs = None if case.keeps == (0,) else to_arguments
+            in_model = (lambda output, _: output) if outputs else to_arguments
+            callback = GlobalBatchCallback(case.loss(), keep=case.keep(), outputs=outputs)
+            job = NemoJob(cluster, case, in_model, ClipMegatronLoss(), callback)
             results = job.forward_backward(forward_only=True)
             (expected,) = job.one_process(1)
             for result in results:

@@ -32,6 +32,7 @@ def fill_missing_gradients(engine: DeepSpeedEngine) -> None:
 def drop_gradients(engine: DeepSpeedEngine) -> None:
     """As after an overflow: `zero_grad` leaves what stages 1 and 2 have already reduced."""
     optimizer = engine.optimizer
+    engine.module.zero_grad()  # stage 3's fails on a gradient on the CPU
     optimizer.zero_grad()
     if hasattr(optimizer, "all_grad_tensors"):
         optimizer.micro_step_id = INITIAL_MICRO_STEP_ID

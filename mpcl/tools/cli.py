@@ -14,7 +14,7 @@ COMMANDS = {
     "train": "train from a config file",
     "data": "show how a data file is read",
     "check": "test a cluster's collectives and losses against the dense definitions",
-    "bench": "measure the losses' time and memory beside their peers",
+    "bench": "measure the time and memory of the losses, or of a whole step",
     "doctor": "print versions, devices, back ends and problems",
 }
 

@@ -25,7 +25,7 @@ FORMAT = 1
 _FREE_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["output", "steps", "eval_every", "save_every", "keep_checkpoints"], True),
     "engine": {"deepspeed", "device"},
-    "batch": {"microbatch"},
+    "batch": {"microbatch", "keep"},
     "loss": {"options"},
     "optimizer": {"lr", "min_lr", "warmup_steps", "clip"},
     "data": {"eval", "eval_records", "workers", "max_unreadable"},

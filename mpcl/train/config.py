@@ -12,11 +12,13 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+from mpcl.cache.keep import limits
 from mpcl.train.data import DataConfig, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -39,6 +41,12 @@ DEEPSPEED_AUTO = ("auto", {"enabled": "auto"})
 def _require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
+
+
+def _checked_keep(keep: Any) -> Any:
+    keep = int(keep) if isinstance(keep, str) and keep.isdecimal() else keep
+    limits(keep)
+    return keep
 
 
 class Section(BaseModel):
@@ -93,6 +101,7 @@ class BatchConfig(Section):
     size: PositiveInt = 512
     microbatch: PositiveInt = 64
     negatives: Literal["batch", "microbatch"] = "batch"
+    keep: Annotated[int | str, PlainValidator(_checked_keep)] = 0
 
 
 class TowerConfig(Section):

@@ -1,6 +1,8 @@
 """One rank's part in a training job, from joining the others to the export."""
 
+import logging
 import math
+import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -28,6 +30,10 @@ from mpcl.train.ranks import from_every_rank, gather_bytes, joined, together
 
 
 def train(config: Config) -> None:
+    logger, handler = logging.getLogger("mpcl"), logging.StreamHandler(sys.stdout)
+    handler.setFormatter(logging.Formatter("step     %(message)s"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
     with joined(config.engine) as device, ExitStack() as cleanup:
         Job(config, device, cleanup).run()
 

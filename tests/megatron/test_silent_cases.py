@@ -1,7 +1,5 @@
 """Settings that give a wrong gradient in silence: each is right, or refused on every rank."""
 
-import math
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -196,8 +194,8 @@ def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
         data = rerun_state_machine.RerunDataIterator(iter(batches))
         for _ in range(3):
             while machine.should_run_forward_backward(data):
-                values.append(job.forward_backward(data_iterator=data)[0]["loss"].item())
-                machine.validate_result(values[-1], math.isnan, "NaN", tolerance=0.0, fatal=True)
+                values.append(job.forward_backward(data_iterator=data)[0]["loss"])
+                machine.validate_result(values[-1], torch.isnan, "NaN", tolerance=0.0, fatal=True)
         assert loss.steps == 3 and len(values) == 6 and values[::2] == values[1::2]
 
     Setup().run(work)

@@ -33,6 +33,17 @@ def bench(folder, *arguments):
     return status, read(folder)
 
 
+def test_the_step_is_checked_and_its_flops_follow_the_forwards_that_it_saves(tmp_path):
+    options = ["--step", "--microbatches", "4", "--output", str(tmp_path)]
+    assert cli.main(["bench", *SMALL, *options]) == 0 and (tmp_path / "step.png").exists()
+    results = {
+        x["contender"]: x for x in json.loads((tmp_path / "step.json").read_text())["results"]
+    }
+    assert all(x["error"] < 1e-4 for name, x in results.items() if "mpcl" in name)
+    for name, ratio in {"keep=0": 4 / 3, "keep=2": 7 / 6, "keep=all": 1, "once": 13 / 12}.items():
+        assert results[f"mpcl {name}"]["flops_ratio"] == pytest.approx(ratio, abs=0.02)
+
+
 def read(folder):
     results = json.loads((folder / "bench.json").read_text())["results"]
     return {(record["loss"], record["contender"]): record for record in results}

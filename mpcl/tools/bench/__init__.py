@@ -1,7 +1,8 @@
 """Measure each loss's forward and backward time and peak memory, beside its peers.
 
 Every result is checked against the dense float64 definition before it is timed. Under a launcher
-the rows are split over the ranks, and each exchange's traffic is reported too.
+the rows are split over the ranks, and each exchange's traffic is reported too. With --step, it
+measures a whole training step on one process, beside plain gradient accumulation.
 """
 
 import argparse
@@ -20,10 +21,11 @@ import torch.distributed as dist
 import mpcl
 from mpcl.comm import Peers, resolve
 from mpcl.kernels import ROUTES, choose_kernel, choose_route, forced_route, processor
-from mpcl.tools.bench import report
+from mpcl.tools.bench import report, step, step_report
 from mpcl.tools.bench.cases import CASES
 from mpcl.tools.bench.contenders import FAMILIES, line_up
 from mpcl.tools.bench.contest import Contest, Setting
+from mpcl.tools.bench.towers import Shape, Towers
 
 
 def main(argv: Sequence[str]) -> int:
@@ -32,42 +34,52 @@ def main(argv: Sequence[str]) -> int:
     try:
         device = _device(options.device)
         options.dtype = getattr(torch, options.dtype or _DEFAULT_DTYPES[device.type])
+        if options.width is None:
+            options.width = _SHAPES[device.type].width if options.step else 512
         _check(options)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     route = forced_route(options.route) if options.route else contextlib.nullcontext()
+    measure, writer, name = (
+        (_steps, step_report, "step") if options.step else (_contests, report, "bench")
+    )
     with _ranks(device) as peers, route:
         machine = _machine(device, options.dtype)
         title, contests = ", ".join(f"{key}: {x}" for key, x in machine.items()), []
         _say(peers, title)
-        for results in _contests(options, device, peers):
+        for results in measure(options, device, peers):
             contests.append(results)
-            _say(peers, "\n".join(report.table(results)))
+            _say(peers, "\n".join(writer.table(results)))
             if peers.rank == 0:  # after each contest, so that an interrupted run keeps its results
                 everything = {"machine": machine, "results": [*itertools.chain(*contests)]}
-                (options.output / "bench.json").write_text(json.dumps(everything, indent=1))
+                (options.output / f"{name}.json").write_text(json.dumps(everything, indent=1))
     if peers.rank == 0 and contests:
-        print(f"\nWrote {options.output / 'bench.json'}")
+        print(f"\nWrote {options.output / name}.json")
         try:
-            report.plot(contests, title, options.output / "bench.png")
-            print(f"Wrote {options.output / 'bench.png'}")
+            writer.plot(contests, title, options.output / f"{name}.png")
+            print(f"Wrote {options.output / name}.png")
         except ImportError:
             print("No plot: install matplotlib to get one.")
     if not contests:
         print("mpcl bench: nothing to measure. Widen --only, or install the peer.", file=sys.stderr)
-    ours = (r for r in itertools.chain(*contests) if r["contender"].startswith("mpcl"))
+    ours = (r for r in itertools.chain(*contests) if "mpcl" in r["contender"])
     return 1 if not contests or any(record["problem"] for record in ours) else 0
 
 
 _DEFAULT_DTYPES = {"cpu": "float32", "cuda": "bfloat16"}
+# For --step: the model, and the pairs in a microbatch.
+_SHAPES = {"cpu": Shape(width=256, depth=4, text_tokens=16), "cuda": Shape(768, 12, 64)}
+_MICROBATCH_ROWS = {"cpu": 8, "cuda": 32}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mpcl bench", description=__doc__)
     add = parser.add_argument
+    add("--step", action="store_true", help="measure a two-tower model's step, not the losses")
+    add("--microbatches", type=int, default=8, help="in the batch of --step (8)")
     add("--losses", nargs="+", choices=CASES, default=["clip", "siglip", "retrieval", "swav"])
     add("--rows", nargs="+", type=int, metavar="N", help="global batch sizes (default: by loss)")
-    add("--width", type=int, default=512, help="of the features (512)")
+    add("--width", type=int, help="of the features (512), or of the model of --step")
     add("--scale", type=float, default=100.0, help="logit_scale (100)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="float32; bfloat16 on a GPU")
     add("--device", choices=_DEFAULT_DTYPES, help="default: cuda if there is a GPU")
@@ -81,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check(options: argparse.Namespace) -> None:
-    for name in ("rows", "width", "threads", "repeats"):
+    for name in ("rows", "width", "threads", "repeats", "microbatches"):
         value = getattr(options, name)
         if value is not None and min(value if isinstance(value, list) else [value]) < 1:
             raise ValueError(f"--{name} must be 1 or more")
@@ -91,6 +103,10 @@ def _check(options: argparse.Namespace) -> None:
         if name.partition(" ")[0] not in FAMILIES:
             raise ValueError(f"--only knows no {name!r}; choose from {', '.join(FAMILIES)}")
     size = int(os.environ.get("WORLD_SIZE", 1))
+    if options.step and (size > 1 or options.only):
+        raise ValueError("--step runs on one process, without a launcher and without --only")
+    if options.step and any(rows % options.microbatches for rows in options.rows or ()):
+        raise ValueError(f"--rows must be a multiple of --microbatches ({options.microbatches})")
     for rows in options.rows or ():
         if rows % size or rows < 2:
             raise ValueError(f"--rows {rows} must be 2 or more, and split evenly on {size} rank(s)")
@@ -139,6 +155,17 @@ def _contests(
                 contest.time(options.repeats)
                 yield report.records(contest)
             del contest
+
+
+def _steps(
+    options: argparse.Namespace, device: torch.device, _: Peers
+) -> Iterator[list[report.Record]]:
+    torch.manual_seed(0)
+    model = Towers(_SHAPES[device.type]._replace(width=options.width), options.dtype).to(device)
+    for rows in options.rows or [_MICROBATCH_ROWS[device.type] * options.microbatches]:
+        for count in options.threads or [torch.get_num_threads()]:
+            torch.set_num_threads(count)
+            yield step.measure(model, rows, options.microbatches, options.repeats)
 
 
 def _machine(device: torch.device, dtype: torch.dtype) -> dict[str, str]:

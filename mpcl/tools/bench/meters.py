@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import re
 import time
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import torch
 
 from mpcl.comm import Peers, all_max, metered
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Turn(NamedTuple):
@@ -41,6 +44,34 @@ def take_turn(step: Callable[[], object], calls: int, peers: Peers, device: torc
         traffic.seconds_waited / calls,
     )
     return Turn(*all_max(peers, torch.tensor(turn, dtype=torch.float64, device=device)).tolist())
+
+
+def seconds(step: Callable[[], object], device: torch.device) -> float:
+    _synchronize(device)
+    start = time.perf_counter()
+    step()
+    _synchronize(device)
+    return time.perf_counter() - start
+
+
+def peak_tensor_bytes(step: Callable[[], object], device: torch.device) -> float:
+    """The most that torch's allocator has handed out at one time, beyond what it had before."""
+    if device.type == "cuda":
+        before = _reset_peak(device)
+        step()
+        return _peak(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+def keep_freed_memory() -> None:
+    """Make glibc reuse memory, as a GPU's allocator does, and not fault it in on each step."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def free_bytes(device: torch.device) -> float:

@@ -10,8 +10,9 @@ import torch
 from mpcl.tools.bench.contest import Contest
 
 Record = dict[str, Any]
+# A title, a key, a unit and a format.
+Column = tuple[str, str, float, str]
 
-# Each column's title, key, unit and format.
 _COLUMNS = (
     ("ms", "seconds", 1e-3, ".2f"),
     ("× mpcl", "time_over_mpcl", 1, ".2f"),
@@ -69,13 +70,17 @@ def table(results: Sequence[Record]) -> Iterator[str]:
         f"{first['ranks']} rank(s) of {first['threads']} thread(s)"
     )
     columns = _COLUMNS + (_TRAFFIC_COLUMNS if first["ranks"] > 1 else ())
-    yield " " * 20 + "".join(f"{title:>10}" for title, *_ in columns)
+    yield from rows(results, columns)
+
+
+def rows(results: Sequence[Record], columns: Sequence[Column], margin: int = 20) -> Iterator[str]:
+    yield " " * margin + "".join(f"{title:>10}" for title, *_ in columns)
     for record in results:
         cells = (
             "" if record.get(key) is None else format(record[key] / unit, style)
             for _, key, unit, style in columns
         )
-        line = f"{record['contender']:20}" + "".join(f"{cell:>10}" for cell in cells)
+        line = f"{record['contender']:{margin}}" + "".join(f"{cell:>10}" for cell in cells)
         yield f"{line}  {record['problem'] or ''}".rstrip()
 
 

@@ -93,7 +93,8 @@ class ZeroEngine(_DeepSpeedEngine):
         self.initialize(WholeModel(config, device), rows_per_call=config.local_rows)
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
-        value = cached_backward(self.engine, self.loss, [(chunk,) for chunk in microbatches])
+        chunks = [(chunk,) for chunk in microbatches]
+        value = cached_backward(self.engine, self.loss, chunks, keep=self.config.batch.keep)
         self.set_learning_rate(learning_rate)
         self.engine.step()
         return value
@@ -120,7 +121,9 @@ class Stage(nn.Module):
 class PipelineEngine(_DeepSpeedEngine):
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
         super().__init__(config, loss, device)
-        self.pipeline_loss = PipelineLoss(loss, arguments=lambda learned, given: learned | given)
+        self.pipeline_loss = PipelineLoss(
+            loss, keep=config.batch.keep, arguments=lambda learned, given: learned | given
+        )
         module = PipelineModule(
             [LayerSpec(Stage, config, stage, device) for stage in range(config.engine.stages)],
             num_stages=config.engine.stages,

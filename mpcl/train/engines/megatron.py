@@ -91,7 +91,7 @@ class MegatronEngine:
 
         self.loss_func: Callable[[dict[str, Any]], Any]
         if config.batch.negatives == "batch":
-            self.forward_backward = global_batch_schedule(loss)
+            self.forward_backward = global_batch_schedule(loss, keep=config.batch.keep)
             self.loss_func = lambda arguments: arguments
         else:
             self.forward_backward = get_forward_backward_func()

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from mpcl.train import apex
 from mpcl.train.batches import to_device
@@ -30,11 +30,10 @@ from mpcl.train.ranks import from_every_rank, gather_bytes, joined, together
 
 
 def train(config: Config) -> None:
-    logger, handler = logging.getLogger("mpcl"), logging.StreamHandler(sys.stdout)
-    handler.setFormatter(logging.Formatter("step     %(message)s"))
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    with joined(config.engine) as device, ExitStack() as cleanup:
+    logger = logging.getLogger("mpcl")
+    logger.setLevel(logging.INFO)  # for what the first step kept
+    logger.propagate = False
+    with joined(config.engine) as device, ExitStack() as cleanup, logging_redirect_tqdm([logger]):
         Job(config, device, cleanup).run()
 
 

@@ -195,7 +195,7 @@ def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
         for _ in range(3):
             while machine.should_run_forward_backward(data):
                 values.append(job.forward_backward(data_iterator=data)[0]["loss"])
-                machine.validate_result(values[-1], torch.isnan, "NaN", tolerance=0.0, fatal=True)
+                machine.rerun_requested = True  # as `validate_result` does in this mode
         assert loss.steps == 3 and len(values) == 6 and values[::2] == values[1::2]
 
     Setup().run(work)

@@ -7,6 +7,7 @@ from megatron.core import parallel_state, rerun_state_machine
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.package_info import MINOR
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from mpcl import ReplayError
 from mpcl.cache import patched
@@ -185,8 +186,11 @@ def test_a_callables_float16_gradients_take_the_loss_scale():
 
 def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
     def work(cluster):
+        tracker = get_cuda_rng_tracker()
         rerun_state_machine.initialize_rerun_state_machine(
-            mode=rerun_state_machine.RerunMode.REPORT_DETERMINISM_STATS
+            state_save_func=tracker.get_states,  # as Megatron's `pretrain` sets it up
+            state_restore_func=tracker.set_states,
+            mode=rerun_state_machine.RerunMode.REPORT_DETERMINISM_STATS,
         )
         machine, loss = rerun_state_machine.get_rerun_state_machine(), SWAV.loss()
         job, values = Job(cluster, SWAV, global_batch_schedule(loss)), []

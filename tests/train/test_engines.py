@@ -60,15 +60,15 @@ def step_errors(output, overrides):
 @pytest.mark.parametrize(
     ("engine", "loss", "more"),
     [
-        ("megatron", "siglip", []),
+        ("megatron", "siglip", ["batch.keep=all"]),
         ("megatron", "clip", ["engine.ranks=3", "engine.stages=3", "optimizer.clip=0"]),
         ("megatron", "retrieval", ["engine.ranks=2", "engine.stages=1"]),
         ("megatron", "swav", []),
         ("pipeline", "siglip", ["engine.ranks=3", "engine.stages=3"]),
         ("pipeline", "retrieval", ["optimizer.clip=0"]),
-        ("pipeline", "swav", []),
+        ("pipeline", "swav", ["batch.keep=1"]),
         ("pipeline", "clip", ["engine.deepspeed={}"]),
-        ("zero1", "swav", []),
+        ("zero1", "swav", ["batch.keep=1GiB"]),
         ("zero2", "clip", ["optimizer.clip=0"]),
         ("zero3", "siglip", []),
         ("zero3", "retrieval", ["loss.learn_scale=false"]),

@@ -89,11 +89,11 @@ class ChunkEngine(Engine):
             with self._catching(step, communicates), no_autocast:
                 self.backward(step, surrogate, is_last)
 
-    def figures(self) -> dict[str, float]:
+    def numbers(self) -> dict[str, float]:
         return {"order": self._order}
 
-    def finish(self, figures: Mapping[str, Span]) -> None:
-        if figures["order"].varies:
+    def finish(self, numbers: Mapping[str, Span]) -> None:
+        if numbers["order"].varies:
             raise RankMismatchError(
                 "the ranks ran different sharded modules in the same turn, so their parameters "
                 "and gradients were mixed up. Order the chunks alike on every rank, with as many "

@@ -84,11 +84,11 @@ class Engine:
         """What the model computes in, which an "auto" replay tolerance allows for."""
         return {parameter.dtype for part in self.parts for parameter in part.parameters()}
 
-    def figures(self) -> dict[str, float]:
+    def numbers(self) -> dict[str, float]:
         """Numbers to compare between the ranks in the step's last handshake."""
         return {}
 
-    def finish(self, figures: Mapping[str, Span]) -> None:
+    def finish(self, numbers: Mapping[str, Span]) -> None:
         """Runs when every rank has finished the second pass without a fault."""
 
     def abandon(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
 import torch.distributed as dist
 
 from mpcl.comm import Fault, Peers, Span, share_status
@@ -32,7 +33,9 @@ def _severity(error: Exception) -> int:
 class Faults:
     """A rank that raised alone would leave the others waiting, so it records and carries on."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        """`device` is the model's, on which the ranks' messages travel."""
+        self.device = device
         self._fault: Fault | None = None
 
     @property
@@ -51,14 +54,16 @@ class Faults:
             self.record(error)
 
     def share(
-        self, groups: Sequence[Peers], figures: Mapping[str, float] | None = None
+        self, groups: Sequence[Peers], numbers: Mapping[str, float] | None = None
     ) -> dict[str, Span]:
-        """Learn the worst error of the ranks that `groups` connect, and each figure's range."""
+        """Learn the worst error of the ranks that `groups` connect, and each number's range."""
         # After a timeout the others have waited as long, and are giving up too.
         gave_up = isinstance(self.error, RankTimeoutError)
         groups = [replace(x, timeout=_GRACE_SECONDS + x.timeout * (not gave_up)) for x in groups]
         try:
-            self._fault, spans = share_status(self._fault, groups, CALLER, figures or {})
+            self._fault, spans = share_status(
+                self._fault, groups, CALLER, numbers or {}, self.device
+            )
         except RankTimeoutError as timeout:
             self.record(timeout)
             return {}
@@ -67,11 +72,11 @@ class Faults:
     def meet(
         self,
         groups: Sequence[Peers],
-        figures: Mapping[str, float] | None = None,
+        numbers: Mapping[str, float] | None = None,
         has_data: bool = True,
     ) -> dict[str, Span]:
         """`share`, then raise. If no rank has data left the epoch is over, which is no fault."""
-        spans = self.share(groups, {"has data": has_data, **(figures or {})})
+        spans = self.share(groups, {"has data": has_data, **(numbers or {})})
         if self._fault is None:
             return spans
         if self._fault.severity == _ENDED and not spans["has data"].high:

@@ -12,8 +12,8 @@ from mpcl.cache.faults import Faults
 from mpcl.cache.objective import Objective, refuse_other_parameters
 from mpcl.cache.output import REPORT, Output, is_scalar, map_tensors
 from mpcl.cache.replay_check import ReplayCheck
-from mpcl.losses.backward import Gradient, with_gradients
-from mpcl.losses.base import Scorer
+from mpcl.losses.common.backward import Gradient, with_gradients
+from mpcl.losses.common.base import Scorer
 
 
 class GradientCache:
@@ -126,9 +126,9 @@ class GradientCache:
         return _zero_with_gradients(pairs)
 
     def publish(self) -> None:
-        """Put the reports beside the loss's figures. The ranks have agreed on their names."""
+        """Put the reports beside the loss's stats. The ranks have agreed on their names."""
         assert self.value is not None
-        self.stats = self._objective.figures(self.value, self._reports)
+        self.stats = self._objective.stats(self.value, self._reports)
         if self._objective.spec is not None:
             self._objective.spec.stats = self.stats
 

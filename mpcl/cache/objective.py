@@ -24,9 +24,9 @@ from mpcl.comm import (
     resolve,
 )
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError
-from mpcl.losses.base import Loss, Scorer
 from mpcl.losses.clip import image_text_contrastive_loss
-from mpcl.losses.inputs import describe
+from mpcl.losses.common.base import Loss, Scorer, overrides_forward
+from mpcl.losses.common.inputs import describe
 from mpcl.losses.swav import swav_loss
 
 LossLike: TypeAlias = Callable[..., Tensor]
@@ -85,7 +85,7 @@ class Objective:
 
     def check_once(self) -> None:
         owners = [self.spec, getattr(self.spec, "loss", None)] if self._is_built_in else []
-        if own := next((x for x in owners if x is not None and _has_own_forward(x)), None):
+        if own := next((x for x in owners if x is not None and overrides_forward(x)), None):
             raise ValueError(
                 f"`once` does not call the loss's forward, which {type(own).__name__} overrides. "
                 "Pass all the microbatches together, and save their second forward with `keep`."
@@ -148,15 +148,15 @@ class Objective:
         Args:
             trusts_ranks: a loss's `handshake=False` holds here too.
         """
-        peers, terms = self.peers(), {"what the model returns": given_names(outputs)}
+        peers, settings = self.peers(), {"what the model returns": given_names(outputs)}
         shakes_hands = self._options is not None and self._options.handshake
         stays_silent = trusts_ranks and self._is_built_in and not shakes_hands
         result = None
         with metered() as traffic, faults.recording(), self.in_group():
             if faults.error is None:
                 if not (shakes_hands or stays_silent):
-                    handshake(peers, "the loss", terms=terms)
-                with also_agreeing(terms if shakes_hands else {}):
+                    handshake(peers, "the loss", settings=settings, device=faults.device)
+                with also_agreeing(settings if shakes_hands else {}):
                     result = work()
         error = faults.error
         is_late = traffic.operations and not isinstance(error, _RAISED_BY_ALL)
@@ -186,8 +186,8 @@ class Objective:
         total = sums[0] + (1 if self._sums else ranks) * (total - total.detach())
         return value + total / torch.where(sums[1] == 0, 1, sums[1])
 
-    def figures(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
-        """The loss's own figures, and each report's mean over all microbatches and ranks."""
+    def stats(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
+        """The loss's own stats, and each report's mean over all microbatches and ranks."""
         columns: dict[str, list[Any]] = {}
         for report in reports:
             for name, x in report.items():
@@ -270,10 +270,6 @@ def refuse_other_parameters(
                 "would neither scale nor reduce its gradient. Make it part of the model, and "
                 "return it."
             )
-
-
-def _has_own_forward(loss: nn.Module) -> bool:
-    return not type(loss).forward.__module__.startswith("mpcl.")
 
 
 def _is_index(name: object) -> bool:

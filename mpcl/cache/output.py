@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from mpcl.losses.base import Loss
-from mpcl.losses.inputs import describe
+from mpcl.losses.common.base import Loss
+from mpcl.losses.common.inputs import describe
 
 MICROBATCH_LOSS, REPORT = "microbatch_loss", "report"
 

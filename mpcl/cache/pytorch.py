@@ -139,16 +139,16 @@ class _PyTorchEngine(ChunkEngine):
     def dtypes(self) -> set[torch.dtype]:
         return super().dtypes() | {unit.mp_policy.param_dtype for unit in self.shards.units}
 
-    def figures(self) -> dict[str, float]:
+    def numbers(self) -> dict[str, float]:
         unused = {*self._replicas.unused, *self.shards.unused()}
         self._is_used = [parameter not in unused for parameter in self._parameters]
-        return super().figures() | {"used": zlib.crc32(bytes(self._is_used))}
+        return super().numbers() | {"used": zlib.crc32(bytes(self._is_used))}
 
-    def finish(self, figures: Mapping[str, Span]) -> None:
+    def finish(self, numbers: Mapping[str, Span]) -> None:
         """A parameter that no rank used keeps `grad=None`, or weight decay would change it."""
-        super().finish(figures)
+        super().finish(numbers)
         is_used = self._is_used
-        if figures["used"].varies:
+        if numbers["used"].varies:
             peers = resolve(self.group)
             flags = torch.tensor(is_used, dtype=torch.int64, device=peers.device(self.device()))
             is_used = all_max(peers, flags).tolist()

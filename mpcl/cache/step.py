@@ -63,7 +63,7 @@ class Step:
         training: bool = True,
     ) -> None:
         self.objective = Objective(loss, engine.group, engine.averages, engine.token_axes)
-        self.faults, self.training = Faults(), training
+        self.faults, self.training = Faults(engine.device()), training
         self._engine, self._keep = engine, keep
         check = ReplayCheck(replay_tolerance, engine.dtypes())
         self._cache = GradientCache(self.objective, check, engine.reduced_parameters())
@@ -91,7 +91,7 @@ class Step:
 
     @property
     def stats(self) -> dict[str, Tensor]:
-        """The loss's figures and the model's reports, once the step has run."""
+        """The loss's stats and the model's reports, once the step has run."""
         return self._cache.stats
 
     def run(self) -> None:
@@ -170,17 +170,17 @@ class Step:
         for part in self._parts:
             part.restore_buffers()
 
-    def meet(self, **figures: float) -> dict[str, Span]:
+    def meet(self, **numbers: float) -> dict[str, Span]:
         """Raise any rank's fault on every rank."""
         with self.faults.recording():
             self._cache.check.conclude()
-        return self.faults.meet(self._everyone, figures)
+        return self.faults.meet(self._everyone, numbers)
 
     def conclude(self) -> None:
         """The last meeting. Only the first call counts."""
         if not self._concluded:
             self._concluded = True
-            self._engine.finish(self.meet(**self._engine.figures()))
+            self._engine.finish(self.meet(**self._engine.numbers()))
 
     def _start(self) -> None:
         engine, limits = self._engine, Limits(0)
@@ -193,8 +193,8 @@ class Step:
                 self.objective.check_once()
             if self.training:
                 self._check_bfloat16_sums()
-        figures = {**self.counts._asdict(), "keep": 0 if engine.cannot_keep else limits.code}
-        spans = self.faults.meet(self._everyone, figures, engine.has_data)
+        numbers = {**self.counts._asdict(), "keep": 0 if engine.cannot_keep else limits.code}
+        spans = self.faults.meet(self._everyone, numbers, engine.has_data)
         self.most = Counts(int(spans["first"].high), int(spans["once"].high))
         if self.most.once and not spans["once"].low:
             raise ValueError(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from mpcl.losses.base import Loss
-from mpcl.losses.options import Options
+from mpcl.losses.common.base import Loss
+from mpcl.losses.common.options import Options
 
 
 def whole_batch(

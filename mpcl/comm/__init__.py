@@ -1,18 +1,19 @@
 """Groups, the handshake, collectives and exchanges. Knows nothing of losses."""
 
 from mpcl.comm.collectives import (
-    Route,
+    Transfer,
     all_gather,
     neighbour_exchange,
     neighbour_exchange_bidir,
     swap,
 )
 from mpcl.comm.eager import never_compiled
-from mpcl.comm.exchange import EXCHANGES, Exchange, Gathered, Part, Visit, open_exchange
+from mpcl.comm.exchange import EXCHANGES, open_exchange
 from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
 from mpcl.comm.handshake import also_agreeing, by_rank, disagreement, gather_objects, handshake
-from mpcl.comm.rows import gather_rows
+from mpcl.comm.rows import RowCounts, gather_rows
 from mpcl.comm.status import Fault, Span, share_status
+from mpcl.comm.visit import Exchange, Piece, Shard, Visit, zero_grad
 from mpcl.comm.wire import Traffic, all_max, all_sum, metered
 
 __all__ = [
@@ -20,13 +21,14 @@ __all__ = [
     "EXCHANGES",
     "Exchange",
     "Fault",
-    "Gathered",
     "GroupLike",
-    "Part",
     "Peers",
-    "Route",
+    "Piece",
+    "RowCounts",
+    "Shard",
     "Span",
     "Traffic",
+    "Transfer",
     "Visit",
     "all_gather",
     "all_max",
@@ -46,4 +48,5 @@ __all__ = [
     "resolve",
     "share_status",
     "swap",
+    "zero_grad",
 ]

@@ -10,7 +10,7 @@ from mpcl.comm import wire
 from mpcl.comm.eager import never_compiled
 from mpcl.comm.groups import GroupLike, Peers, resolve
 from mpcl.comm.handshake import handshake
-from mpcl.comm.rows import gather_rows, sum_rows_home
+from mpcl.comm.rows import RowCounts, gather_rows, reduce_scatter_rows
 from mpcl.errors import RankMismatchError
 
 _GRAD_MODES = ("sum", "local", "none")
@@ -33,7 +33,7 @@ def all_gather(
     peers = resolve(group)
     problem = None if grad in _GRAD_MODES else f"grad must be one of {_GRAD_MODES}; got {grad!r}."
     if x is None:
-        handshake(peers, "all_gather", terms={"x": None}, problem=problem)
+        handshake(peers, "all_gather", settings={"x": None}, problem=problem)
         return None
     if isinstance(x, Tensor):
         x = torch.atleast_1d(x.detach() if grad == "none" else x)
@@ -43,7 +43,7 @@ def all_gather(
     if grad == "sum":
         gathered = _Gather.apply(x.movedim(dim, 0), peers, counts)
     else:
-        parts = list(gather_rows(peers, x.detach().movedim(dim, 0), counts).split(counts))
+        parts = list(gather_rows(peers, x.detach().movedim(dim, 0), counts).split(counts.per_rank))
         parts[peers.rank] = x.movedim(dim, 0)
         gathered = torch.cat(parts)
     return gathered.movedim(0, dim).contiguous()
@@ -68,7 +68,7 @@ def neighbour_exchange_bidir(
     return from_right, from_left
 
 
-class Route(NamedTuple):
+class Transfer(NamedTuple):
     """Where a tensor goes, and where the one that takes its place comes from, in group ranks."""
 
     to_rank: int
@@ -76,9 +76,11 @@ class Route(NamedTuple):
     incoming_shape: Sequence[int]
 
 
-def swap(peers: Peers, routes: Sequence[Route], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def swap(
+    peers: Peers, transfers: Sequence[Transfer], tensors: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
     """One differentiable hop, without a handshake: the caller vouches for the shapes."""
-    return tuple(_Swap.apply(peers, routes, *tensors))
+    return tuple(_Swap.apply(peers, transfers, *tensors))
 
 
 def _shift(
@@ -87,12 +89,12 @@ def _shift(
     whole = all(isinstance(shift, int) for shift in shifts)
     problem = None if whole else f"shift must be an integer; got {shifts[0]!r}."
     all_counts, outgoing = _agree(peers, caller, tensors, {"shift": shifts}, 0, True, problem)
-    routes = []
+    transfers = []
     for x, counts, shift in zip(outgoing, all_counts, shifts, strict=True):
         source = (peers.rank - shift) % peers.size
-        shape = (counts[source], *x.shape[1:]) if x.ndim else ()
-        routes.append(Route((peers.rank + shift) % peers.size, source, shape))
-    return swap(peers, routes, outgoing)
+        shape = (counts.per_rank[source], *x.shape[1:]) if x.ndim else ()
+        transfers.append(Transfer((peers.rank + shift) % peers.size, source, shape))
+    return swap(peers, transfers, outgoing)
 
 
 def _agree(
@@ -103,10 +105,10 @@ def _agree(
     dim: int,
     backward_communicates: bool,
     problem: str | None,
-) -> tuple[list[list[int]], list[Tensor]]:
+) -> tuple[list[RowCounts], list[Tensor]]:
     """Handshake on the tensors; return their sizes along `dim` on each rank, and the tensors."""
-    terms: dict[str, object] = {}
-    figures: dict[str, float] = {"has a graph": torch.is_grad_enabled()}
+    settings: dict[str, object] = {}
+    numbers: dict[str, float] = {"has a graph": torch.is_grad_enabled()}
     device = None
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
@@ -117,12 +119,17 @@ def _agree(
             problem = f"{name} is on {x.device}; move it to the group's device, {peers.device()}."
         else:
             sizes = ["*" if axis == dim % x.ndim else str(n) for axis, n in enumerate(x.shape)]
-            terms[name] = f"{x.device.type} {x.dtype} [{', '.join(sizes)}]"
-            figures[name] = x.shape[dim] if x.ndim else 1
-            figures[f"{name} learns"] = x.requires_grad and torch.is_grad_enabled()
+            settings[name] = f"{x.device.type} {x.dtype} [{', '.join(sizes)}]"
+            numbers[name] = x.shape[dim] if x.ndim else 1
+            numbers[f"{name} learns"] = x.requires_grad and torch.is_grad_enabled()
             device = x.device
     table = handshake(
-        peers, caller, terms=terms | dict(options), figures=figures, problem=problem, device=device
+        peers,
+        caller,
+        settings=settings | dict(options),
+        numbers=numbers,
+        problem=problem,
+        device=device,
     )
     ready = []
     for name, x in tensors.items():
@@ -135,26 +142,26 @@ def _agree(
             # A rank with a frozen input must still take part in the others' backward.
             x = x if x.requires_grad else x.detach().requires_grad_()
         ready.append(x)
-    return [[int(count) for count in table[name]] for name in tensors], ready
+    return [RowCounts([int(count) for count in table[name]]) for name in tensors], ready
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, peers: Peers, counts: Sequence[int]) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, peers: Peers, counts: RowCounts) -> Tensor:
         ctx.peers, ctx.counts = peers, counts
         return gather_rows(peers, rows, counts).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _SumHome.apply(gradient, ctx.peers, ctx.counts), None, None
+        return _ReduceScatter.apply(gradient, ctx.peers, ctx.counts), None, None
 
 
-class _SumHome(torch.autograd.Function):
+class _ReduceScatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, all_rows: Tensor, peers: Peers, counts: Sequence[int]) -> Tensor:
+    def forward(ctx: Any, all_rows: Tensor, peers: Peers, counts: RowCounts) -> Tensor:
         ctx.peers, ctx.counts = peers, counts
         wide = all_rows.to(torch.promote_types(all_rows.dtype, torch.float32))
-        return sum_rows_home(peers, wide, counts).to(all_rows.dtype, copy=True)
+        return reduce_scatter_rows(peers, wide, counts).to(all_rows.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -163,21 +170,21 @@ class _SumHome(torch.autograd.Function):
 
 class _Swap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, peers: Peers, routes: Sequence[Route], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, peers: Peers, transfers: Sequence[Transfer], *tensors: Tensor) -> Any:
         ctx.peers = peers
-        ctx.routes_back = []
+        ctx.transfers_back = []
         sends, receives, results = [], [], []
-        for x, route in zip(tensors, routes, strict=True):
-            ctx.routes_back.append(Route(route.from_rank, route.to_rank, x.shape))
-            if route.to_rank == peers.rank:
+        for x, transfer in zip(tensors, transfers, strict=True):
+            ctx.transfers_back.append(Transfer(transfer.from_rank, transfer.to_rank, x.shape))
+            if transfer.to_rank == peers.rank:
                 results.append(x.clone())
             else:
-                results.append(x.new_empty(route.incoming_shape))
-                sends.append((x.detach(), route.to_rank))
-                receives.append((results[-1], route.from_rank))
+                results.append(x.new_empty(transfer.incoming_shape))
+                sends.append((x.detach(), transfer.to_rank))
+                receives.append((results[-1], transfer.from_rank))
         wire.start_hop(peers, sends, receives).wait()
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *swap(ctx.peers, ctx.routes_back, gradients)
+        return None, None, *swap(ctx.peers, ctx.transfers_back, gradients)

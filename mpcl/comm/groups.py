@@ -1,5 +1,6 @@
 """Turns a user's `group` argument into the ranks that take part in a call."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ _Group: TypeAlias = dist.ProcessGroup | DeviceMesh | Literal["local"] | None
 GroupLike: TypeAlias = _Group | Callable[[], _Group]
 
 _engine_group: ContextVar[GroupLike] = ContextVar("mpcl_engine_group", default=None)
+# By type, the device that this process last communicated on.
+_last_device: dict[str, torch.device] = {}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,12 @@ class Peers:
     def global_rank(self, rank: int) -> int:
         if self.group is None:
             return dist.get_rank() if dist.is_initialized() else 0
-        return dist.get_global_rank(self.group, rank)
+        return self._global_ranks[rank]
+
+    @functools.cached_property
+    def _global_ranks(self) -> list[int]:
+        # `dist.get_global_rank` searches the whole group, at each of a ring's hops.
+        return dist.get_process_group_ranks(self.group)
 
     def name(self, ranks: Iterable[int]) -> str:
         """Group ranks as a message names them: by global rank, which is what logs show."""
@@ -44,17 +52,33 @@ class Peers:
         config = "" if self.group is None else dist.get_backend_config(self.group)
         return dict(entry.split(":") for entry in config.split(",") if entry)
 
+    def backend(self, device: torch.device) -> Any:
+        """The back end's own object, without the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+        assert self.group is not None
+        backend = self.group._get_backend(device)
+        return getattr(backend, "wrapped_pg", backend)
+
+    def uses_nccl(self) -> bool:
+        """Under any of its names, such as "nccl2" and "nccl-legacy"."""
+        return self.backends().get("cuda", "").startswith("nccl")
+
     def carries(self, device: torch.device) -> bool:
         return self.group is None or device.type in self.backends()
 
     def device(self, preferred: torch.device | None = None) -> torch.device:
-        """Where to put small messages. Its type follows from the group alone, so that ranks whose
-        inputs are misplaced, or missing, still meet on one back end. `preferred` gives the index.
+        """Where to put small messages. `preferred` is where the caller's tensors are, if anywhere.
+
+        The type follows from the group alone, so that ranks whose inputs are misplaced or missing
+        still use one back end. The current device is the last resort: DDP works without
+        `set_device`, and every rank's current device is then the first GPU.
         """
         for kind, backend in self.backends().items():
             if kind != "cpu" and backend != "gloo":
-                if preferred is not None and preferred.type == kind:
-                    return preferred
+                bound = None if self.group is None else self.group.bound_device_id
+                for device in (bound, preferred, _last_device.get(kind)):
+                    if device is not None and device.type == kind:
+                        _last_device[kind] = device
+                        return device
                 return torch.device(kind, torch.accelerator.current_device_index())
         return torch.device("cpu")
 

@@ -17,68 +17,69 @@ from torch import Tensor
 
 from mpcl.comm import wire
 from mpcl.comm.groups import Peers
-from mpcl.comm.presence import Meeting
+from mpcl.comm.presence import Rendezvous
 from mpcl.errors import RankMismatchError, RankTimeoutError
 
 _MESSAGE_LENGTH = 16
 _DIGEST_BYTES = 6  # exact in float64
 
-_outer_terms: ContextVar[Mapping[str, object] | None] = ContextVar("mpcl_terms", default=None)
+_outer_settings: ContextVar[Mapping[str, object] | None] = ContextVar("mpcl_settings", default=None)
 
 
 @contextmanager
-def also_agreeing(terms: Mapping[str, object]) -> Iterator[None]:
-    """Handshakes within the block compare these terms too, which saves their caller its own."""
-    token = _outer_terms.set(terms)
+def also_agreeing(settings: Mapping[str, object]) -> Iterator[None]:
+    """Handshakes within the block compare these settings too, which saves their caller its own."""
+    token = _outer_settings.set({**(_outer_settings.get() or {}), **settings})
     try:
         yield
     finally:
-        _outer_terms.reset(token)
+        _outer_settings.reset(token)
 
 
 def handshake(
     peers: Peers,
     caller: str,
     *,
-    terms: Mapping[str, object] | None = None,
-    figures: Mapping[str, float | Tensor] | None = None,
+    settings: Mapping[str, object] | None = None,
+    numbers: Mapping[str, float | Tensor] | None = None,
     problem: str | None = None,
     device: torch.device | None = None,
 ) -> dict[str, list[float]]:
-    """Meet the group, and return every rank's value of each of `figures`.
+    """Wait for the group, compare `settings`, and return every rank's value of each number.
 
     Args:
         caller: what the user called, for messages.
-        terms: what must be equal on all ranks, compared as text.
-        figures: numbers or 0-dim tensors that may differ, such as row counts.
+        settings: what must be equal on all ranks, compared as text.
+        numbers: what may differ between ranks, such as row counts. Each may be a 0-dim tensor.
         problem: why this rank's arguments are invalid. Every rank then raises.
         device: where the caller's tensors are.
     """
-    figures = dict(sorted((figures or {}).items(), key=lambda item: torch.is_tensor(item[1])))
+    numbers = numbers or {}
     if peers.size == 1:
         if problem:
             raise ValueError(f"{caller}: {problem}")
-        return {name: [float(figure)] for name, figure in figures.items()}
+        return {name: [float(number)] for name, number in numbers.items()}
 
-    terms = {**(_outer_terms.get() or {}), **(terms or {})}
-    texts = {"the call": caller} | {name: str(term) for name, term in terms.items()}
+    settings = {**(_outer_settings.get() or {}), **(settings or {})}
+    texts = {"the call": caller} | {name: str(x) for name, x in settings.items()}
     digest = hashlib.blake2b(repr(texts).encode(), digest_size=_DIGEST_BYTES).digest()
-    numbers = [int.from_bytes(digest), bool(problem), *figures.values()]
-    message = _pack(numbers, peers.device(device))
+    message = _pack(
+        [int.from_bytes(digest), bool(problem), *numbers.values()], peers.device(device)
+    )
 
-    meeting = Meeting(peers, caller)
+    rendezvous = Rendezvous(peers, caller)
     messages, pending = wire.start_gather(peers, message)
-    meeting.wait_until(pending.is_done)
+    rendezvous.wait_until(pending.is_done)
     try:
         pending.wait()
     except RankTimeoutError as error:
-        raise meeting.failed() from error
+        raise rendezvous.failed() from error
 
     digests, problems, *columns = messages.T.tolist()
     if any(problems) or len(set(digests)) > 1:
-        reports = gather_objects(peers, {"problem": problem, "terms": texts}, device)
+        reports = gather_objects(peers, {"problem": problem, "settings": texts}, device)
         raise RankMismatchError(_explain(peers, reports))
-    return dict(zip(figures, columns, strict=False))
+    return dict(zip(numbers, columns, strict=False))
 
 
 def gather_objects(peers: Peers, item: Any, device: torch.device | None = None) -> list[Any]:
@@ -108,26 +109,29 @@ def disagreement(peers: Peers, name: str, findings: Sequence[object]) -> str:
 
 
 def _pack(numbers: Sequence[float | Tensor], device: torch.device) -> Tensor:
-    """Host numbers come first. Those on a device stay there, so the reply is the only sync."""
-    on_host = [number for number in numbers if not isinstance(number, Tensor)]
+    """Numbers that are on a device are not read here, so the reply is the only host sync."""
+    on_host = [0 if isinstance(number, Tensor) else number for number in numbers]
     assert len(numbers) <= _MESSAGE_LENGTH
     padded = on_host + [0] * (_MESSAGE_LENGTH - len(on_host))
     message = torch.tensor(padded, dtype=torch.float64, device="cpu").to(device, non_blocking=True)
-    for place in range(len(on_host), len(numbers)):
-        message[place] = numbers[place]
+    for place, number in enumerate(numbers):
+        if isinstance(number, Tensor):
+            message[place].copy_(number)
     return message
 
 
 def _explain(peers: Peers, reports: Sequence[Mapping[str, Any]]) -> str:
-    terms = [report["terms"] for report in reports]
+    settings = [report["settings"] for report in reports]
     if any(report["problem"] for report in reports):
         problems = [report["problem"] for report in reports]
-        caller = next(t["the call"] for t, problem in zip(terms, problems, strict=True) if problem)
+        caller = next(
+            t["the call"] for t, problem in zip(settings, problems, strict=True) if problem
+        )
         return f"{caller}: invalid arguments on {by_rank(peers, problems)}"
-    findings = {name: [term.get(name, "none") for term in terms] for each in terms for name in each}
+    findings = {name: [x.get(name, "none") for x in settings] for each in settings for name in each}
     differing = [name for name, found in findings.items() if len(set(found)) > 1]
     if "the call" in differing:
         mismatch = disagreement(peers, "the call", findings["the call"])
         return f"{mismatch} Make the same calls in the same order on every rank of the group."
     mismatches = " And ".join(disagreement(peers, name, findings[name]) for name in differing)
-    return f"{terms[0]['the call']}: {mismatches} Pass the same on every rank of the group."
+    return f"{settings[0]['the call']}: {mismatches} Pass the same on every rank of the group."

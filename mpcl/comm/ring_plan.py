@@ -1,8 +1,8 @@
 """A ring's schedule as data, so that it can be checked at any size without starting processes.
 
 A lane carries a share of every block around the ring in one direction. A block's gradient follows
-one hop behind it and collects each rank's term, so its last hop brings it home. Both therefore
-travel while a rank computes, and only ever between neighbours.
+one visit behind it and collects each rank's term, so its last hop brings it to the block's owner.
+Both therefore travel while a rank computes, and only ever between neighbours.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,27 +21,32 @@ class Parcel(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Start the messages (a parcel and the other rank), compute on `visits`, then wait."""
+    """Start the messages (a parcel and the other rank), compute on `visit`, then wait."""
 
     sends: list[tuple[Parcel, int]]
     receives: list[tuple[Parcel, int]]
-    visits: list[Parcel]
+    # The hops whose parcels to compute on. Hop h brings those that have travelled h ranks.
+    visit: range
 
 
-def ring_plan(rank: int, size: int, lanes: Sequence[int], gradients: bool) -> Iterator[Step]:
-    """The steps of one rank. The first visits its own block."""
-    for hop in range(size + (gradients and size > 1)):
-        step = Step([], [], [])
+def ring_plan(
+    rank: int, size: int, lanes: Sequence[int], gradients: bool, hops_per_visit: int = 1
+) -> Iterator[Step]:
+    """The steps of one rank. The first visits its own block, which is hop 0."""
+    visited = 0
+    for hop in range(size + hops_per_visit * (gradients and size > 1)):
+        visits_now = hop < size and (hop % hops_per_visit == 0 or hop == size - 1)
+        step = Step([], [], range(visited, hop + 1) if visits_now else range(0))
+        visited += len(step.visit)
         # Both ends list their messages lane by lane, so they match by order in a ring of two.
         for lane, shift in enumerate(lanes):
             ahead, behind = (rank + shift) % size, (rank - shift) % size
-            here = (rank - hop * shift) % size
             if hop < size - 1:
-                step.sends.append((Parcel(lane, here), ahead))
-                step.receives.append((Parcel(lane, (here - shift) % size), behind))
-            if gradients and hop >= 2:
-                step.sends.append((Parcel(lane, (here + shift) % size, True), ahead))
-                step.receives.append((Parcel(lane, here, True), behind))
-            if hop < size:
-                step.visits.append(Parcel(lane, here))
+                owner = (rank - hop * shift) % size
+                step.sends.append((Parcel(lane, owner), ahead))
+                step.receives.append((Parcel(lane, (owner - shift) % size), behind))
+            if gradients and hop > hops_per_visit:
+                owner = (rank - (hop - hops_per_visit) * shift) % size
+                step.sends.append((Parcel(lane, owner, True), ahead))
+                step.receives.append((Parcel(lane, (owner - shift) % size, True), behind))
         yield step

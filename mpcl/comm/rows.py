@@ -1,6 +1,10 @@
-"""Gathers rows that the ranks hold in different numbers, and sums their gradients home."""
+"""Gathers rows that the ranks hold in different numbers, and reduce-scatters their gradients.
 
-from collections.abc import Sequence
+A collective needs one shape on all ranks, so uneven rows travel padded to the largest count.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,28 +12,81 @@ from torch import Tensor
 from mpcl.comm import wire
 from mpcl.comm.groups import Peers
 
-
-def gather_rows(peers: Peers, rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """Every rank's `rows`, of which there are `counts`, concatenated in group order."""
-    stacked = wire.gather(peers, _padded([rows], max(counts))[0])
-    if min(counts) == max(counts):
-        return stacked.flatten(0, 1)
-    return torch.cat([part[:count] for part, count in zip(stacked, counts, strict=True)])
+# Padding copies the gradient, so an uneven one is reduced in pieces of this size.
+PADDED_BYTES = 64 * 2**20
 
 
-def sum_rows_home(peers: Peers, all_rows: Tensor, counts: Sequence[int]) -> Tensor:
-    """This rank's rows of `all_rows`, summed over the ranks: the adjoint of `gather_rows`."""
-    if min(counts) == max(counts):
-        stacked = all_rows.unflatten(0, (peers.size, counts[0]))
+class RowCounts:
+    """How many rows of one kind each rank holds. The batch is all of them, in rank order."""
+
+    def __init__(self, per_rank: Sequence[int]) -> None:
+        self.per_rank = list(per_rank)
+        self.starts = [0, *accumulate(per_rank)]
+        self.total, self.most = self.starts[-1], max(per_rank)
+        self.is_even = self.total == self.most * len(per_rank)
+
+    def span(self, rank: int) -> slice:
+        """That rank's rows in the batch."""
+        return slice(self.starts[rank], self.starts[rank + 1])
+
+    def as_tensor(self) -> Tensor:
+        return torch.tensor(self.per_rank, device="cpu")
+
+
+def gather_rows(peers: Peers, rows: Tensor, counts: RowCounts) -> Tensor:
+    """Every rank's `rows`, concatenated in rank order."""
+    return start_gather_rows(peers, rows, counts)()
+
+
+def start_gather_rows(peers: Peers, rows: Tensor, counts: RowCounts) -> Callable[[], Tensor]:
+    """Start `gather_rows`. The result is a function that waits for it."""
+    if len(rows) < counts.most:
+        rows = torch.cat([rows, rows.new_zeros(counts.most - len(rows), *rows.shape[1:])])
+    stacked, pending = wire.start_gather(peers, rows)
+
+    def wait() -> Tensor:
+        pending.wait()
+        if counts.is_even:
+            return stacked.flatten(0, 1)
+        is_real = torch.arange(counts.most, device="cpu") < counts.as_tensor()[:, None]
+        return _select(stacked.flatten(0, 1), is_real.flatten().nonzero()[:, 0])
+
+    return wait
+
+
+def reduce_scatter_rows(peers: Peers, batch: Tensor, counts: RowCounts) -> Tensor:
+    """This rank's rows of `batch`, summed over the ranks: the adjoint of `gather_rows`."""
+    step = max(PADDED_BYTES // max(peers.size * batch[:1].nbytes, 1), 1)
+    if counts.is_even or counts.most <= step:
+        return start_reduce_scatter_rows(peers, batch, counts)()
+    sums = batch.new_empty(counts.per_rank[peers.rank], *batch.shape[1:])
+    for start in range(0, counts.most, step):
+        rows = range(start, min(start + step, counts.most))
+        sums[start : rows.stop] = start_reduce_scatter_rows(peers, batch, counts, rows)()
+    return sums
+
+
+def start_reduce_scatter_rows(
+    peers: Peers, batch: Tensor, counts: RowCounts, rows: range | None = None
+) -> Callable[[], Tensor]:
+    """Start `reduce_scatter_rows`, or its work on only these `rows` of each rank."""
+    if counts.is_even and rows is None:
+        padded, rows = batch, range(counts.most)
     else:
-        stacked = _padded(all_rows.split(list(counts)), max(counts))
-    return wire.sum_scatter(peers, stacked)[: counts[peers.rank]]
+        # The padding repeats other rows. Its sums are thrown away.
+        rows = rows or range(counts.most)
+        starts = torch.tensor(counts.starts[:-1], device="cpu")
+        index = starts[:, None] + torch.arange(rows.start, rows.stop, device="cpu")
+        padded = _select(batch, index.flatten().clamp_(max=counts.total - 1))
+    sums, pending = wire.start_reduce_scatter(peers, padded.unflatten(0, (peers.size, len(rows))))
+    own = max(counts.per_rank[peers.rank] - rows.start, 0)
+
+    def wait() -> Tensor:
+        pending.wait()
+        return sums[:own]
+
+    return wait
 
 
-def _padded(parts: Sequence[Tensor], length: int) -> Tensor:
-    if len(parts) == 1 and len(parts[0]) == length:
-        return parts[0].unsqueeze(0)
-    stacked = parts[0].new_zeros(len(parts), length, *parts[0].shape[1:])
-    for slot, part in zip(stacked, parts, strict=True):
-        slot[: len(part)] = part
-    return stacked
+def _select(rows: Tensor, host_index: Tensor) -> Tensor:
+    return rows.index_select(0, host_index.to(rows.device, non_blocking=True))

@@ -32,25 +32,29 @@ class Fault(NamedTuple):
 
 
 def share_status(
-    fault: Fault | None, groups: Sequence[Peers], caller: str, figures: Mapping[str, float]
+    fault: Fault | None,
+    groups: Sequence[Peers],
+    caller: str,
+    numbers: Mapping[str, float],
+    device: torch.device | None = None,
 ) -> tuple[Fault | None, dict[str, Span]]:
-    """The most severe fault of any rank, this rank's own on a tie, and each figure's range.
+    """The most severe fault of any rank, this rank's own on a tie, and each number's range.
 
-    Every rank must call this. The news crosses `groups` in turn, one handshake each, so the
+    Every rank must call this. It makes one handshake in each of `groups` in turn, so the
     groups along each axis of a parallel layout reach the whole model.
     """
-    spans = {name: Span(x, x) for name, x in figures.items()}
+    spans = {name: Span(x, x) for name, x in numbers.items()}
     for peers in groups:
         if peers.size == 1 or (fault and failure_of(peers)):
             continue
         message: dict[str, float] = {"severity": fault.severity if fault else 0}
         for name, span in spans.items():
             message |= {f"lowest {name}": span.low, f"highest {name}": span.high}
-        table = handshake(peers, caller, figures=message)
+        table = handshake(peers, caller, numbers=message, device=device)
         spans = {n: Span(min(table[f"lowest {n}"]), max(table[f"highest {n}"])) for n in spans}
         if worst := int(max(table["severity"])):
             own = fault if fault and fault.severity == worst else None
-            reports = gather_objects(peers, own and _report(own, peers))
+            reports = gather_objects(peers, own and _report(own, peers), device)
             kind, report = next(report for report in reports if report)
             fault = own or Fault(_rebuild(kind, report), worst, report)
     return fault, spans
@@ -59,8 +63,8 @@ def share_status(
 def _report(fault: Fault, peers: Peers) -> tuple[str, str]:
     error = fault.error
     kind = next(kind for kind in type(error).__mro__ if _known_type(kind.__name__) is kind)
-    origin = f"{type(error).__name__} on {peers.name([peers.rank])}"
-    return kind.__name__, fault.report or f"{origin}: {error}"
+    source = f"{type(error).__name__} on {peers.name([peers.rank])}"
+    return kind.__name__, fault.report or f"{source}: {error}"
 
 
 def _rebuild(kind: str, message: str) -> Exception:

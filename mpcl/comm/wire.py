@@ -2,7 +2,7 @@
 
 A hop's sends and receives go in one batch, and match by order. Tensors are contiguous and of a
 type that NCCL has. Empty messages are skipped on both ends. Every buffer is held until the wait.
-Collectives carry their own timeout, for gloo, whose subgroups ignore the world's.
+On gloo a collective carries its own timeout, since subgroups ignore the world's.
 """
 
 import time
@@ -65,7 +65,7 @@ class Pending:
         # Gloo's sends take their timeout here. On NCCL one would block the host.
         timed = self.partners and self.buffers[0].device.type == "cpu"
         limit = [timedelta(seconds=self.peers.timeout)] if timed else []
-        with _on_the_wire(self.peers, self.partners):
+        with _naming_lost_ranks(self.peers, self.partners):
             for work in self.works:
                 work.wait(*limit)
         for tensor, on_host in self.staged:
@@ -95,8 +95,8 @@ def start_hop(
         return Pending(peers, (), ())
     _count(sum(tensor.nbytes for tensor, _ in sends))
     buffers, partners = zip(*sends, *receives, strict=True)
-    with _on_the_wire(peers, partners):
-        return Pending(peers, dist.batch_isend_irecv(operations), buffers, partners, staged)
+    with _naming_lost_ranks(peers, partners):
+        return Pending(peers, _start_batch(peers, operations), buffers, partners, staged)
 
 
 def start_gather(peers: Peers, part: Tensor) -> tuple[Tensor, Pending]:
@@ -109,7 +109,8 @@ def start_gather(peers: Peers, part: Tensor) -> tuple[Tensor, Pending]:
         return stacked, Pending(peers, (), ())
     _count(part.nbytes * (peers.size - 1))
     method = _method(peers, "all_gather_single", "_allgather_base")
-    work = method(_portable(stacked), _portable(part), _options(c10d.AllgatherOptions, peers))
+    options = _options(c10d.AllgatherOptions, peers, part)
+    work = method(_portable(stacked), _portable(part), options)
     return stacked, Pending(peers, [work], [stacked, part])
 
 
@@ -119,17 +120,18 @@ def gather(peers: Peers, part: Tensor) -> Tensor:
     return stacked
 
 
-def sum_scatter(peers: Peers, stacked: Tensor) -> Tensor:
-    """The sum over ranks of `stacked[this rank]`: the adjoint of `gather`."""
+def start_reduce_scatter(peers: Peers, stacked: Tensor) -> tuple[Tensor, Pending]:
+    """Start summing `stacked[this rank]` over the ranks: the adjoint of `start_gather`."""
     if peers.size == 1 or not stacked.numel():
-        return stacked[0]
+        return stacked[0], Pending(peers, (), ())
     stacked = stacked.contiguous()
     part = stacked.new_empty(stacked.shape[1:])
     _count(part.nbytes * (peers.size - 1))
     method = _method(peers, "reduce_scatter_single", "_reduce_scatter_base")
-    with _on_the_wire(peers):
-        method(part.view(-1), stacked.view(-1), _options(c10d.ReduceScatterOptions, peers)).wait()
-    return part
+    options = _options(c10d.ReduceScatterOptions, peers, part)
+    with _naming_lost_ranks(peers):
+        work = method(part.view(-1), stacked.view(-1), options)
+    return part, Pending(peers, [work], [stacked, part])
 
 
 def all_sum(peers: Peers, tensor: Tensor) -> Tensor:
@@ -144,16 +146,33 @@ def all_max(peers: Peers, tensor: Tensor) -> Tensor:
 
 def _all_reduce(peers: Peers, tensor: Tensor, operation: Any) -> Tensor:
     if peers.group is not None and tensor.numel():
-        options = _options(c10d.AllreduceOptions, peers)
+        options = _options(c10d.AllreduceOptions, peers, tensor)
         options.reduceOp = operation
         _count(2 * tensor.nbytes * (peers.size - 1) // peers.size)
         Pending(peers, [peers.group.allreduce([tensor.view(-1)], options)], [tensor]).wait()
     return tensor
 
 
+def _start_batch(peers: Peers, operations: list[dist.P2POp]) -> list[Any]:
+    device = operations[0].tensor.device
+    assert peers.group is not None
+    outer, inner = peers.group._get_backend(device), peers.backend(device)
+    # Under TORCH_DISTRIBUTED_DEBUG=DETAIL an older torch's wrapper hides that NCCL can coalesce.
+    # The messages would then start one by one, and every rank would wait in its send.
+    if inner.supports_coalescing and not outer.supports_coalescing:
+        with c10d._coalescing_manager(peers.group, device, async_ops=True) as batch:
+            dist.batch_isend_irecv(operations)
+        return batch.works
+    return dist.batch_isend_irecv(operations)
+
+
+def _is_on_gloo(peers: Peers, tensor: Tensor) -> bool:
+    return peers.backends().get(tensor.device.type) == "gloo"
+
+
 def _is_staged(peers: Peers, tensor: Tensor) -> bool:
     """Gloo's collectives take GPU tensors, but its sends do not."""
-    return not tensor.is_cpu and peers.backends()[tensor.device.type] == "gloo"
+    return not tensor.is_cpu and _is_on_gloo(peers, tensor)
 
 
 def _portable(tensor: Tensor) -> Tensor:
@@ -166,9 +185,11 @@ def _method(peers: Peers, name: str, name_before_torch_2_13: str) -> Any:
     return getattr(peers.group, name, None) or getattr(peers.group, name_before_torch_2_13)
 
 
-def _options(kind: Any, peers: Peers) -> Any:
+def _options(kind: Any, peers: Peers, tensor: Tensor) -> Any:
     options = kind()
-    options.timeout = timedelta(seconds=peers.timeout + _GRACE_SECONDS)
+    # Only for gloo: from torch 2.15 NCCL aborts the process at an operation's own timeout.
+    if _is_on_gloo(peers, tensor):
+        options.timeout = timedelta(seconds=peers.timeout + _GRACE_SECONDS)
     return options
 
 
@@ -179,7 +200,8 @@ def _count(bytes_sent: int) -> None:
 
 
 @contextmanager
-def _on_the_wire(peers: Peers, partners: Sequence[int] = ()) -> Iterator[None]:
+def _naming_lost_ranks(peers: Peers, partners: Sequence[int] = ()) -> Iterator[None]:
+    """Turns the back end's error into one that names the ranks, and times the wait."""
     start = time.perf_counter()
     try:
         yield

@@ -18,7 +18,7 @@ from mpcl.cache.microbatches import Microbatches
 from mpcl.cache.replay_check import ReplayCheck, check_tolerance
 from mpcl.cache.state import forget_cached_weights, without_fast_path
 from mpcl.comm import GroupLike, all_gather
-from mpcl.losses.inputs import describe
+from mpcl.losses.common.inputs import describe
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 

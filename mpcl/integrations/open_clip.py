@@ -10,13 +10,13 @@ from torch import Tensor
 
 from mpcl.comm import GroupLike
 from mpcl.losses import clip, siglip
-from mpcl.losses.base import Arguments, Loss, Scorer
-from mpcl.losses.options import one_of
+from mpcl.losses.common.base import Arguments, Loss, Scorer
+from mpcl.losses.common.options import one_of
 
 __all__ = ["ClipLoss", "SigLipLoss"]
 
 _EXCHANGES = {
-    None: "bidir",
+    None: "auto",
     "bidir": "bidir",
     "shift": "ring",
     "gather": "gather",

@@ -3,30 +3,47 @@
 from mpcl.kernels.backends import BACKENDS, choose_kernel
 from mpcl.kernels.interface import (
     Block,
-    ExpSums,
+    CrossEntropy,
+    Grads,
     Kernel,
-    Owners,
-    Sinks,
-    Slopes,
-    Tally,
+    Labels,
+    LogitSums,
+    Lse,
+    Operand,
+    Softmax,
     compute_dtype,
 )
-from mpcl.kernels.matmul import ROUTES, choose_route, forced_route, processor, row_dots
+from mpcl.kernels.matmul import (
+    ROUTES,
+    choose_route,
+    forced_route,
+    processor,
+    row_dots,
+)
+from mpcl.kernels.precision import full_precision
+from mpcl.kernels.runs import Runs
+from mpcl.kernels.swapped_cross_entropy import large_empty, swapped_cross_entropy
 
 __all__ = [
     "BACKENDS",
     "ROUTES",
     "Block",
-    "ExpSums",
+    "CrossEntropy",
+    "Grads",
     "Kernel",
-    "Owners",
-    "Sinks",
-    "Slopes",
-    "Tally",
+    "Labels",
+    "LogitSums",
+    "Lse",
+    "Operand",
+    "Runs",
+    "Softmax",
     "choose_kernel",
     "choose_route",
     "compute_dtype",
     "forced_route",
+    "full_precision",
+    "large_empty",
     "processor",
     "row_dots",
+    "swapped_cross_entropy",
 ]

@@ -17,7 +17,7 @@ BACKENDS = ("auto", "torch", "triton")
 def choose_kernel(backend: str, device: torch.device, dtype: torch.dtype) -> type[Kernel]:
     """Raises ValueError, with the remedy, if a back end that was asked for cannot run.
 
-    Triton must first pass a trial on each device and dtype, which compiles it and syncs the host.
+    Triton must first pass `trial` on each device and dtype, which compiles it and syncs the host.
     """
     if backend == "torch" or (backend == "auto" and not _suits_triton(device, dtype)):
         return TorchKernel

@@ -1,34 +1,53 @@
 """What a loss asks of a kernel.
 
 Shapes: a block has m rows and n columns of width d. All but the features are in the compute dtype.
-Every result is added to, or written into, a tensor that the caller owns, so blocks can be visited
-in any order and nothing of size m × n outlives a tile.
+A block's results are added to tensors that the caller holds, so blocks can come in any order and
+nothing of size m × n outlives a tile.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-# In sides of a square tile. This bounds the copies that are made of a tile's features.
-_LONGEST_TILE = 4
+from mpcl.kernels.runs import Runs
+
+_Converted = TypeVar("_Converted")
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-class Owners(NamedTuple):
-    """Column `start + k` is paired with row `rows[k]`. The range may reach outside the block.
+class Operand:
+    """One side's features, [rows, d]. It caches conversions, so blocks that share it share them."""
 
-    Owned entries stay out of the tile sums: a well-trained loss is tiny beside its positives and
-    would be lost to rounding. The first pass writes their logits to `logits[k]`, if given.
+    def __init__(self, features: Tensor) -> None:
+        self.features = features
+        self._converted: dict[Callable[[Operand], Any], Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def converted(self, convert: Callable[["Operand"], _Converted]) -> _Converted:
+        if convert not in self._converted:
+            self._converted[convert] = convert(self)
+        return self._converted[convert]
+
+
+class Labels(NamedTuple):
+    """The entries that pair a row with a column of its own run, such as CLIP's diagonal.
+
+    The block's column `start + k` is column `columns[k]` of `runs`. Labels stay out of the tiles'
+    sums: a well-trained loss is tiny beside its positives' terms, and would be lost to rounding.
     """
 
+    runs: Runs
+    columns: range
     start: int
-    rows: Tensor
+    # [runs.columns]. `logsumexp` and `sigmoid_loss` write the labels' logits here, if given.
     logits: Tensor | None = None
 
 
@@ -36,123 +55,136 @@ class Owners(NamedTuple):
 class Block:
     """The logits `scale * a @ b.T`, and the role of each.
 
-    An entry is *owned* (see `owners`), or else it *matches* if its row's and its column's ids are
-    equal in any pair of `ids`. An entry that is not owned is *kept* unless it matches under
-    `drop_matches`, or its unscaled dot product exceeds its row's `ceiling`.
+    An entry that is no label *matches* if its row's and its column's ids are equal in any pair of
+    `ids`. It is *dropped* if it matches under `drop_matches`, or if its unscaled dot product
+    exceeds its row's `threshold`. Entries that are neither labels nor dropped are *kept*.
     """
 
-    a: Tensor  # [m, d]
-    b: Tensor  # [n, d]
+    a: Operand  # [m, d]
+    b: Operand  # [n, d]
     scale: Tensor  # []
-    owners: Owners
+    labels: Labels
     ids: Sequence[tuple[Tensor, Tensor]] = ()  # at most two pairs of int64 [m] and [n]
     drop_matches: bool = False
-    ceiling: Tensor | None = None  # [m]
+    threshold: Tensor | None = None  # [m]
+    # Tells the blocks of a call apart, for a kernel that caches logits between its two passes.
+    key: Hashable = None
 
-    def tiles(self, side: int) -> Iterator[tuple[slice, slice]]:
-        """Rows and columns of tiles of at most side² entries, longer where the block is thin."""
+    def tiles(self, side: int, longest: int) -> Iterator[tuple[slice, slice]]:
+        """Rows and columns of tiles of at most side² entries, up to `longest` sides long."""
         m, n = len(self.a), len(self.b)
-        height = max(min(m, side * min(max(side // max(n, 1), 1), _LONGEST_TILE)), 1)
-        width = side * min(max(side // height, 1), _LONGEST_TILE)
+        height = max(min(m, side * min(max(side // max(n, 1), 1), longest)), 1)
+        width = side * min(max(side // height, 1), longest)
         for top in range(0, m, height):
             for left in range(0, n, width):
                 yield slice(top, min(top + height, m)), slice(left, min(left + width, n))
 
 
-class ExpSums(NamedTuple):
-    """Σ exp(logit) for each row or column, held as `total * exp(peak)`.
+class Lse(NamedTuple):
+    """A running logsumexp of each row or column, `max + log(sum)`, as in online softmax.
 
-    `peak` lies between the largest logit and the logarithm of the sum, up to rounding.
+    `max` lies between the largest logit and the logsumexp, up to rounding.
     """
 
-    peak: Tensor
-    total: Tensor
+    max: Tensor
+    sum: Tensor
 
     @classmethod
-    def of_nothing(cls, length: int, like: Tensor) -> "ExpSums":
-        return cls(like.new_full((length,), torch.finfo(like.dtype).min), like.new_zeros(length))
+    def empty(cls, shape: Sequence[int], like: Tensor) -> "Lse":
+        return cls(like.new_full(shape, torch.finfo(like.dtype).min), like.new_zeros(shape))
 
-    def part(self, span: slice) -> "ExpSums":
-        return ExpSums(self.peak[span], self.total[span])
+    def part(self, index: Any) -> "Lse":
+        return Lse(self.max[index], self.sum[index])
 
-    def add_(self, more: "ExpSums") -> None:
-        peak = torch.maximum(self.peak, more.peak)
-        self.total.mul_((self.peak - peak).exp_()).addcmul_(more.total, (more.peak - peak).exp_())
-        self.peak.copy_(peak)
+    def add_(self, more: "Lse") -> None:
+        top = torch.maximum(self.max, more.max)
+        self.sum.mul_((self.max - top).exp_()).addcmul_(more.sum, (more.max - top).exp_())
+        self.max.copy_(top)
 
 
-class Slopes(NamedTuple):
-    """A row's or column's term in a logit's gradient: `exp(logit - peak + log_weight) - offset`.
+class Softmax(NamedTuple):
+    """Each row's or column's term in a logit's gradient: `exp(logit - max + log_weight) - offset`.
 
-    `peak` and `log_weight` stay apart because their sum would round away the weight of a large
-    logit. The exponent is at most the log of a row's number of positives.
+    For plain cross-entropy that is the softmax probability. `max` and `log_weight` stay apart
+    because their sum would round away the weight of a large logit.
     """
 
-    peak: Tensor
+    max: Tensor
     log_weight: Tensor
     offset: Tensor | None = None
 
-    def part(self, span: slice) -> "Slopes":
-        offset = None if self.offset is None else self.offset[span]
-        return Slopes(self.peak[span], self.log_weight[span], offset)
+    def part(self, index: Any) -> "Softmax":
+        offset = None if self.offset is None else self.offset[index]
+        return Softmax(self.max[index], self.log_weight[index], offset)
 
 
-class Tally(NamedTuple):
-    """Counts, and sums of logits, that the first pass adds to. None is not computed."""
+class CrossEntropy(NamedTuple):
+    """Each row's loss, and its gradient by the labels' logits and by the kept ones."""
 
-    matches: Tensor | None = None  # [m]
-    match_logits: Tensor | None = None  # [m]
-    kept: Tensor | None = None  # [m]
-    kept_logits: Tensor | None = None  # [m]
-    column_kept_logits: Tensor | None = None  # [n]
-    # Not a result: each logit is summed as its distance from its row's origin, if there is one.
-    origin: Tensor | None = None  # [m]
+    loss: Tensor  # [..., runs.rows]
+    label_grad: Tensor  # [..., runs.columns]
+    softmax: Softmax  # [..., runs.rows]
 
 
-class Sinks(NamedTuple):
+class LogitSums(NamedTuple):
+    """Optional counts and sums that `logsumexp` and `sigmoid_loss` add to. None is not computed."""
+
+    num_matches: Tensor | None = None  # [m]
+    match_sum: Tensor | None = None  # [m]
+    num_dropped: Tensor | None = None  # [m]
+    kept_sum: Tensor | None = None  # [m]
+    column_kept_sum: Tensor | None = None  # [n]
+    # An input, [m]: the sums are of `logit - shift[row]`, which cancels less when it is small.
+    shift: Tensor | None = None
+
+
+class Grads(NamedTuple):
     """With G the gradient of the logits, G @ b is added to `a` and G.T @ a to `b`, unscaled."""
 
     a: Tensor | None  # [m, d]
     b: Tensor | None  # [n, d]
-
-    def part(self, rows: slice, columns: slice) -> "Sinks":
-        return Sinks(
-            None if self.a is None else self.a[rows], None if self.b is None else self.b[columns]
-        )
 
 
 class Kernel(Protocol):
     """One call's arithmetic. It may hold a workspace, so it lives only as long as the call."""
 
     def __init__(self, features: Tensor, revisited_logits: int = 0) -> None:
-        """`revisited_logits` is how many logits `softmax_gradients` will see again.
+        """`revisited_logits` is how many of `logsumexp`'s logits `softmax_backward` will see."""
 
-        It then gets the blocks that `softmax_sums` got, in the same order.
+    def logsumexp(self, block: Block, rows: Lse, columns: Lse | None, sums: LogitSums) -> None:
+        """Add the kept entries to their rows' and their columns' logsumexp."""
+
+    def cross_entropy(self, label_logits: Tensor, kept: Lse, runs: Runs) -> CrossEntropy:
+        """-log softmax of each row's first label, among its labels and its kept entries.
+
+        `label_logits` is [K, runs.columns] and `kept` [K, runs.rows], for K separate softmaxes. A
+        label's logit that is not finite makes the loss NaN.
         """
 
-    def softmax_sums(
-        self, block: Block, rows: ExpSums, columns: ExpSums | None, tally: Tally
-    ) -> None:
-        """Add exp(logit) of the kept entries to their rows' and columns' sums."""
-
-    def softmax_gradients(
+    def softmax_backward(
         self,
         block: Block,
-        rows: Slopes,
-        columns: Slopes | None,
-        owned: Tensor | None,
-        match_gradient: float,
-        sinks: Sinks,
+        rows: Softmax,
+        columns: Softmax | None,
+        label_grad: Tensor | None,
+        match_grad: float,
+        grads: Grads,
     ) -> None:
-        """Backpropagate G into `sinks`.
+        """Backpropagate G into `grads`.
 
-        On kept entries G is the row's slope plus the column's, plus `match_gradient` on matches.
-        On owned entries it is `owned[k]`, or 0 without `owned`. Elsewhere it is 0.
+        On kept entries G is the row's term plus the column's, plus `match_grad` on matches. On
+        labels it is `label_grad`, [runs.columns], or 0 without that. On dropped entries it is 0.
         """
 
-    def sigmoid(self, block: Block, bias: Tensor, tally: Tally, sinks: Sinks | None) -> Tensor:
-        """Backpropagate Σ softplus(-y * logit) into `sinks`; return that sum and Σ G, shape [2].
+    def sigmoid_loss(
+        self, block: Block, bias: Tensor, sums: LogitSums, grads: Grads | None
+    ) -> Tensor:
+        """Backpropagate Σ softplus(-y * logit) into `grads`; return that sum and Σ G, shape [2].
 
-        Here logits include `bias`. y is +1 on owned entries and kept matches, and -1 on the other
-        kept entries. With `sinks=None` no gradient is computed, and Σ G is 0.
+        Here logits include `bias`. y is +1 on labels and kept matches, and -1 on the other kept
+        entries. A label's logit that is not finite makes the loss NaN. With `grads=None` only the
+        loss is valid.
         """
+
+    def inner_product(self, features: Tensor, grad: Tensor) -> Tensor:
+        """(features * grad).sum(), with temporaries of a bounded size."""

@@ -6,17 +6,19 @@ runs, and a resumed job would then not repeat the original bit for bit.
 
 import functools
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mpcl.kernels.interface import Sinks
+from mpcl.kernels.float16 import half_product, scaled_float16, to_float16
+from mpcl.kernels.interface import Grads, Operand
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-_CHUNK_ELEMENTS = 2**16
+# Elementwise products are made a strip of rows at a time, which bounds their temporaries.
+_CPU_STRIP_ELEMENTS, GPU_STRIP_ROWS = 2**16, 2**14
 
 
 class Route:
@@ -33,12 +35,14 @@ class Route:
         """a @ b.T in the dtype of `out`, which may be used to hold it."""
         return torch.mm(a.to(out.dtype), b.to(out.dtype).T, out=out)
 
-    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
-        """`gradient` may be overwritten."""
-        if sinks.a is not None:
-            sinks.a.addmm_(gradient, b.to(gradient.dtype))
-        if sinks.b is not None:
-            sinks.b.addmm_(gradient.T, a.to(gradient.dtype))
+    def backpropagate(
+        self, grad_logits: Tensor, a: Operand, b: Operand, rows: slice, columns: slice, grads: Grads
+    ) -> None:
+        """Add one tile's products to `grads`. `grad_logits` may be overwritten."""
+        if grads.a is not None:
+            grads.a[rows].addmm_(grad_logits, b.features[columns].to(grad_logits.dtype))
+        if grads.b is not None:
+            grads.b[columns].addmm_(grad_logits.T, a.features[rows].to(grad_logits.dtype))
 
 
 class OneDnnRoute(Route):
@@ -59,13 +63,17 @@ class OneDnnRoute(Route):
         # A weight that is neither contiguous nor a transpose would get a slow reference kernel.
         return _linear(a.float(), b.float().contiguous())
 
-    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
-        if sinks.a is not None:
-            sinks.a.add_(_linear(gradient, b.float().contiguous().T))
-        if sinks.b is not None:
-            # A transposed weight is free, but a transposed input is copied, so it is the smaller.
-            product = _linear(self._transposed(a), gradient.T).T
-            sinks.b.add_(product.contiguous())  # only a copy transposes in cache-sized blocks
+    def backpropagate(
+        self, grad_logits: Tensor, a: Operand, b: Operand, rows: slice, columns: slice, grads: Grads
+    ) -> None:
+        if grads.a is not None:
+            grads.a[rows].add_(_linear(grad_logits, b.features[columns].float().contiguous().T))
+        if grads.b is not None:
+            # oneDNN reads a transposed weight in place but copies a transposed input, so the
+            # larger matrix goes in as the weight.
+            product = _linear(self._transposed(a.features[rows]), grad_logits.T).T
+            # `contiguous` transposes in cache-sized blocks, which `add_` would not.
+            grads.b[columns].add_(product.contiguous())
 
     def _transposed(self, a: Tensor) -> Tensor:
         """torch transposes on one thread, so a row of tiles shares one copy."""
@@ -84,12 +92,18 @@ class HalfRoute(Route):
         return dtype in HALF_DTYPES
 
     def dots(self, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
-        return _half_product(a, b.T)
+        return half_product(a, b.T)
 
-    def backpropagate(self, gradient: Tensor, a: Tensor, b: Tensor, sinks: Sinks) -> None:
-        narrow, unit = _as_float16(gradient)
-        lost = gradient.addcmul_(narrow, unit, value=-1)
-        backpropagate_float16(narrow, unit, (lost.sum(1), lost.sum(0)), a, b, sinks)
+    def backpropagate(
+        self, grad_logits: Tensor, a: Operand, b: Operand, rows: slice, columns: slice, grads: Grads
+    ) -> None:
+        """See `float16` for why."""
+        narrow, scale = scaled_float16(grad_logits)
+        residual = grad_logits.addcmul_(narrow, scale, value=-1)
+        if grads.a is not None:
+            _add_half_product(grads.a[rows], narrow, scale, residual, b, columns)
+        if grads.b is not None:
+            _add_half_product(grads.b[columns], narrow.T, scale, residual.T, a, rows)
 
 
 ROUTES = {route.name: route for route in (Route, OneDnnRoute, HalfRoute)}
@@ -117,31 +131,13 @@ def forced_route(name: str) -> Iterator[None]:
         _forced.pop()
 
 
-def backpropagate_float16(
-    gradient: Tensor, unit: Tensor, lost: Sequence[Tensor], a: Tensor, b: Tensor, sinks: Sinks
-) -> None:
-    """Backpropagate `gradient * unit`, a float16 matrix and its float32 scale.
-
-    A row of the gradient sums to about zero and cancels what the features have in common, which
-    magnifies its rounding errors. So it is never bfloat16, and bfloat16 features are converted.
-    And `lost`, what rounding took from each row's and each column's sum, goes to the mean feature.
-    """
-    for sink, matrix, features, rest in zip(
-        sinks, (gradient, gradient.T), (b, a), lost, strict=True
-    ):
-        if sink is not None:
-            sink.addr_(rest, features.mean(0, dtype=torch.float32))
-            features, feature_unit = _as_float16(features)
-            sink.addcmul_(_half_product(matrix, features), unit * feature_unit)
-
-
 def row_dots(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     """(x * y).sum(1) in `dtype`, without a temporary of their size."""
-    rows = max(1, _CHUNK_ELEMENTS // x.shape[1]) if x.device.type == "cpu" else 2**14
-    # Results that were allocated chunk by chunk would fragment the heap between the temporaries.
+    rows = max(1, _CPU_STRIP_ELEMENTS // x.shape[1]) if x.is_cpu else GPU_STRIP_ROWS
+    # Results that were allocated strip by strip would fragment the heap between the temporaries.
     dots = x.new_empty(len(x), dtype=dtype)
     for p, q, out in zip(x.split(rows), y.split(rows), dots.split(rows), strict=True):
-        torch.sum(p.to(dtype) * q.to(dtype), 1, out=out)
+        torch.sum(p * q.to(dtype), 1, out=out)
     return dots
 
 
@@ -160,20 +156,12 @@ def is_amd() -> bool:
     return "AuthenticAMD" in processor()
 
 
-def _as_float16(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` as float16 values times a unit, a power of two that puts the largest just below 2¹⁵."""
-    if x.dtype == torch.float16:
-        return x, torch.ones((), dtype=torch.float32, device=x.device)
-    largest = torch.linalg.vector_norm(x, torch.inf).float().clamp_(min=2.0**-100)
-    exponent_bits = largest.view(torch.int32) & 0x7F800000
-    unit = exponent_bits.view(torch.float32) * 2.0**-14
-    return torch.div(x, unit, out=x.new_empty(x.shape, dtype=torch.float16)), unit
-
-
-def _half_product(x: Tensor, y: Tensor) -> Tensor:
-    if x.is_cuda:
-        return torch.mm(x, y, out_dtype=torch.float32)
-    return torch.mm(x.float(), y.float())  # the same arithmetic, where torch has no such kernel
+def _add_half_product(
+    grad: Tensor, narrow: Tensor, scale: Tensor, residual: Tensor, other: Operand, span: slice
+) -> None:
+    features = other.converted(to_float16)
+    grad.addr_(residual.sum(1), features.mean)
+    grad.addcmul_(half_product(narrow, features.values[span]), scale * features.scale)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -197,7 +185,7 @@ def _half_works(device: torch.device, dtype: torch.dtype) -> bool:
     try:
         for operand in (dtype, torch.float16):
             x = torch.zeros(8, 8, dtype=operand, device=device)
-            _half_product(x, x)
+            half_product(x, x)
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mpcl.kernels.interface import ExpSums, Slopes
+from mpcl.kernels.interface import Lse, Softmax
 from mpcl.kernels.matmul import is_amd
 
 # Exponents are clamped here: results that underflow, and denormal operands, are far slower.
 LOWEST_EXPONENT = {torch.float32: -75.0, torch.float64: -650.0}
-# What was clamped must stay this many e-folds below what counts.
+# A clamped term must be at most exp(-headroom) times the terms that it is summed with.
 _HEADROOM = {torch.float32: 28.0, torch.float64: 50.0}
 # The product of four terms 1 + exp(x) must fit in float32.
 _LARGEST_SIGMOID_INPUT = 22.0
@@ -23,36 +23,39 @@ _LARGEST_SIGMOID_INPUT = 22.0
 _STRIP_BYTES = 2**19
 
 
-def shared_sums(logits: Tensor, scratch: Tensor) -> tuple[ExpSums, ExpSums] | None:
-    """The sums of a tile's rows and of its columns, from one exponential without a shift."""
+def shared_lse(logits: Tensor, scratch: Tensor) -> tuple[Lse, Lse] | None:
+    """The logsumexp of a tile's rows and of its columns, from one exponential without a shift."""
     floor = LOWEST_EXPONENT[logits.dtype]
     of_rows, of_columns = [], logits.new_zeros(logits.shape[1])
     for _, strip, spare in _strips(logits, scratch):
         terms = _exp_(torch.clamp(strip, floor, -floor, out=spare))
         of_rows.append(terms.sum(1))
         of_columns += terms.sum(0)
-    totals = torch.cat([*of_rows, of_columns])
-    peaks = totals.log()
-    low, high = map(float, peaks.aminmax())
+    sums = torch.cat([*of_rows, of_columns])
+    log_sums = sums.log()
+    low, high = map(float, log_sums.aminmax())
     if not (floor + _HEADROOM[logits.dtype] < low and high < -floor - 1):
         return None
-    sums = ExpSums(peaks, totals.div_(peaks.exp()))
-    return sums.part(slice(len(logits))), sums.part(slice(len(logits), None))
+    lse = Lse(log_sums, sums.div_(log_sums.exp()))
+    return lse.part(slice(len(logits))), lse.part(slice(len(logits), None))
 
 
-def shared_slopes(logits: Tensor, rows: Slopes, columns: Slopes, scratch: Tensor) -> Tensor | None:
+def shared_softmax(
+    logits: Tensor, rows: Softmax, columns: Softmax, scratch: Tensor
+) -> Tensor | None:
     """Overwrite `logits` with exp(logit) * (its row's weight + its column's), offsets aside."""
     floor = LOWEST_EXPONENT[logits.dtype]
-    peaks = torch.cat([rows.peak, columns.peak])
+    maxima = torch.cat([rows.max, columns.max])
     log_weights = torch.cat([rows.log_weight, columns.log_weight])
-    lightest, heaviest = map(float, (log_weights - peaks).aminmax())
-    # Logits are raised until no product is denormal. What that adds must not count.
-    lowest_logit = floor - min(lightest, 0.0)
-    largest_slope = min(float(log_weights.amax()), 0.0)
-    fits = floor < lightest and float(peaks.amax()) < -floor
-    if not (fits and lowest_logit + heaviest < largest_slope - _HEADROOM[logits.dtype]):
+    least, most = map(float, (log_weights - maxima).aminmax())
+    # Logits are clamped from below, so that no product is denormal. A clamped entry's result must
+    # be negligible beside the tile's largest.
+    lowest_logit = floor - min(least, 0.0)
+    log_largest = min(float(log_weights.amax()), 0.0)
+    fits = floor < least and float(maxima.amax()) < -floor
+    if not (fits and lowest_logit + most < log_largest - _HEADROOM[logits.dtype]):
         return None
-    of_rows, of_columns = log_weights.exp_().div_(peaks.exp_()).split(list(logits.shape))
+    of_rows, of_columns = log_weights.exp_().div_(maxima.exp_()).split(list(logits.shape))
     for span, strip, spare in _strips(logits, scratch):
         weights = torch.add(of_rows[span, None], of_columns, out=spare)
         _exp_(strip.clamp_(lowest_logit, -floor)).mul_(weights)
@@ -84,13 +87,13 @@ def _exp_(x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not is_amd():
         return x.exp_()
     power = x * math.log2(math.e)
-    # A fused multiply-add recovers what that product rounded away, and exp(lost) = 1 + lost.
-    lost = x.sub_(power, alpha=math.log(2))
-    return torch.addcmul(power.exp2_(), power, lost, out=x)
+    # A fused multiply-add recovers that product's rounding error, and exp(error) ≈ 1 + error.
+    error = x.sub_(power, alpha=math.log(2))
+    return torch.addcmul(power.exp2_(), power, error, out=x)
 
 
 def _strips(tile: Tensor, scratch: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Runs of rows, a multiple of four long, each with the same start of `scratch`."""
+    """Strips of a multiple of four rows. All reuse the start of `scratch`, which stays in cache."""
     height = 4 * max(_STRIP_BYTES * torch.get_num_threads() // (4 * tile[0].nbytes), 1)
     for top in range(0, len(tile), height):
         strip = tile[top : top + height]

@@ -5,43 +5,46 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mpcl.kernels.interface import Block, Tally
+from mpcl.kernels.interface import Block, Labels, LogitSums
 
 
-class OwnedEntries:
-    """The owned entries of a tile, read and written by column without a mask or a host sync."""
+class LabelEntries:
+    """A tile's labels, read and written by column, without a mask of its size or a host sync."""
 
-    def __init__(self, block: Block, rows: slice, columns: slice) -> None:
-        start, owners = block.owners.start, block.owners.rows
-        first, last = max(columns.start, start), min(columns.stop, start + len(owners))
-        self.exist = first < last
-        if self.exist:
-            self._columns = slice(first - columns.start, last - columns.start)
-            self._places = slice(first - start, last - start)
-            index = owners[self._places] - rows.start
-            self._index = index.clamp(0, rows.stop - rows.start - 1).unsqueeze(0)
-            self._inside = self._index == index
+    def __init__(self, labels: Labels, rows: slice, columns: slice) -> None:
+        first = max(columns.start, labels.start)
+        last = min(columns.stop, labels.start + len(labels.columns))
+        self._exist = first < last
+        if self._exist:
+            self._in_tile = slice(first - columns.start, last - columns.start)
+            offset = labels.columns.start - labels.start
+            self._in_runs = slice(first + offset, last + offset)
+            row = labels.runs.row_of[self._in_runs] - rows.start
+            self._row = row.clamp(0, rows.stop - rows.start - 1).unsqueeze(0)
+            # A column's label may lie above or below the tile.
+            self._is_inside = self._row == row
 
     def read(self, tile: Tensor, into: Tensor | None) -> None:
-        if self.exist and into is not None:
-            places = into[self._places]
-            places.copy_(torch.where(self._inside, self._gather(tile), places)[0])
+        if self._exist and into is not None:
+            old = into[self._in_runs]
+            old.copy_(torch.where(self._is_inside, self._gather(tile), old)[0])
 
     def write(self, tile: Tensor, values: Tensor | float) -> None:
-        if self.exist:
-            new = values[self._places] if isinstance(values, Tensor) else values
-            self._scatter(tile, torch.where(self._inside, new, self._gather(tile)))
+        if self._exist:
+            new = values[self._in_runs] if isinstance(values, Tensor) else values
+            self._scatter(tile, torch.where(self._is_inside, new, self._gather(tile)))
 
     def negate(self, tile: Tensor) -> None:
-        if self.exist:
+        """An infinity becomes NaN."""
+        if self._exist:
             old = self._gather(tile)
-            self._scatter(tile, torch.where(self._inside, -old, old))
+            self._scatter(tile, torch.where(self._is_inside, 0 * old - old, old))
 
     def _gather(self, tile: Tensor) -> Tensor:
-        return tile[:, self._columns].gather(0, self._index)
+        return tile[:, self._in_tile].gather(0, self._row)
 
     def _scatter(self, tile: Tensor, values: Tensor) -> None:
-        tile[:, self._columns].scatter_(0, self._index, values)
+        tile[:, self._in_tile].scatter_(0, self._row, values)
 
 
 @dataclass
@@ -49,7 +52,7 @@ class Tile:
     rows: slice
     columns: slice
     logits: Tensor
-    owned: OwnedEntries
+    labels: LabelEntries
     matches: Tensor | None
     dropped: Tensor | None
 
@@ -58,18 +61,18 @@ class Tile:
         cls, block: Block, rows: slice, columns: slice, dots: Tensor, bias: Tensor | None
     ) -> "Tile":
         """`dots` is overwritten with the logits."""
-        owned = OwnedEntries(block, rows, columns)
+        labels = LabelEntries(block.labels, rows, columns)
         matches = dropped = None
         for row_ids, column_ids in block.ids:
             equal = row_ids[rows, None] == column_ids[columns]
             matches = equal if matches is None else matches.logical_or_(equal)
         if matches is not None:
-            owned.write(matches, False)
+            labels.write(matches, False)
             matches = _unless_empty(matches)
             dropped = matches if block.drop_matches else None
-        if block.ceiling is not None:
-            above = dots > block.ceiling[rows, None]
-            owned.write(above, False)
+        if block.threshold is not None:
+            above = dots > block.threshold[rows, None]
+            labels.write(above, False)
             dropped = _unless_empty(above if dropped is None else above.logical_or_(dropped))
         if bias is None:
             logits = dots.mul_(block.scale)
@@ -77,29 +80,29 @@ class Tile:
             logits = torch.add(bias, dots, alpha=float(block.scale), out=dots)
         else:
             logits = torch.addcmul(bias, dots, block.scale, out=dots)
-        return cls(rows, columns, logits, owned, matches, dropped)
+        return cls(rows, columns, logits, labels, matches, dropped)
 
     def fill_all_but_kept(self, values: Tensor, filler: float) -> Tensor:
-        self.owned.write(values, filler)
+        self.labels.write(values, filler)
         return values if self.dropped is None else values.masked_fill_(self.dropped, filler)
 
-    def add_to(self, tally: Tally, scratch: Tensor) -> None:
+    def add_to(self, sums: LogitSums, scratch: Tensor) -> None:
         rows = self.rows
-        origin = 0.0 if tally.origin is None else tally.origin[rows, None]
-        if self.matches is not None and tally.matches is not None:
-            tally.matches[rows] += scratch.copy_(self.matches).sum(1)
-        if self.matches is not None and tally.match_logits is not None:
-            distances = torch.sub(self.logits, origin, out=scratch)
-            tally.match_logits[rows] += distances.mul_(self.matches).sum(1)
-        if tally.kept is not None:
-            tally.kept[rows] += self.fill_all_but_kept(scratch.fill_(1), 0.0).sum(1)
-        if tally.kept_logits is not None:
-            kept = self.fill_all_but_kept(torch.sub(self.logits, origin, out=scratch), 0.0)
-            tally.kept_logits[rows] += kept.sum(1)
-            if tally.column_kept_logits is not None:
-                tally.column_kept_logits[self.columns] += kept.sum(0)
+        shift = 0.0 if sums.shift is None else sums.shift[rows, None]
+        if self.matches is not None and sums.num_matches is not None:
+            sums.num_matches[rows] += scratch.copy_(self.matches).sum(1)
+        if self.matches is not None and sums.match_sum is not None:
+            shifted = torch.sub(self.logits, shift, out=scratch)
+            sums.match_sum[rows] += shifted.mul_(self.matches).sum(1)
+        if self.dropped is not None and sums.num_dropped is not None:
+            sums.num_dropped[rows] += scratch.copy_(self.dropped).sum(1)
+        if sums.kept_sum is not None:
+            kept = self.fill_all_but_kept(torch.sub(self.logits, shift, out=scratch), 0.0)
+            sums.kept_sum[rows] += kept.sum(1)
+            if sums.column_kept_sum is not None:
+                sums.column_kept_sum[self.columns] += kept.sum(0)
 
 
 def _unless_empty(mask: Tensor) -> Tensor | None:
-    """On the CPU a look at a mask costs a fortieth of applying it. Elsewhere it is a host sync."""
+    """On a CPU, testing a mask costs a fortieth of applying it. Elsewhere it syncs the host."""
     return None if mask.is_cpu and not mask.view(torch.uint8).amax() else mask

@@ -1,20 +1,31 @@
 """The torch back end: any device, dtype and shape, in a workspace of two tiles."""
 
 import math
-from collections import deque
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
 from mpcl.kernels import shortcuts
-from mpcl.kernels.interface import Block, ExpSums, Sinks, Slopes, Tally, compute_dtype
-from mpcl.kernels.matmul import choose_route
+from mpcl.kernels.interface import (
+    Block,
+    CrossEntropy,
+    Grads,
+    LogitSums,
+    Lse,
+    Softmax,
+    compute_dtype,
+)
+from mpcl.kernels.matmul import choose_route, row_dots
+from mpcl.kernels.runs import Runs
 from mpcl.kernels.tile import Tile
 
-# A CPU's tile gives matmuls near their peak in 9 MiB. A GPU's must outlast each launch on it.
+# A CPU's tile gives matmuls near their peak in 9 MiB. A GPU's is large, to hide launch overhead.
 _CPU_TILE_SIDE, _ACCELERATOR_TILE_SIDE = 1536, 4096
+# In sides. This bounds the copies that are made of a thin tile's features.
+_LONGEST_TILE = 4
 # If all of a call's logits fit in this, the second pass reuses them and saves a matmul.
-_KEPT_TILES_BYTES = 32 * 2**20
+_CACHED_TILES_BYTES = 32 * 2**20
 # Below this many entries, a shortcut's check costs more than the shortcut saves.
 _SMALLEST_SHORTCUT = 2**17
 # Above this, softplus(x) equals x in float64.
@@ -30,116 +41,145 @@ class TorchKernel:
         side = _CPU_TILE_SIDE if features.is_cpu else _ACCELERATOR_TILE_SIDE
         self._side = min(side, self._route.largest_side or side)
         self._floor = shortcuts.LOWEST_EXPONENT[dtype]
-        self._workspace = [features.new_empty(0, dtype=dtype)] * 2
-        self._keeps_tiles = 0 < revisited_logits * dtype.itemsize <= _KEPT_TILES_BYTES
-        self._kept: deque[Tile] = deque()
+        empty = features.new_empty(0, dtype=dtype)
+        self._logits, self._scratch = _Buffer(empty), _Buffer(empty)
+        self._caches_tiles = 0 < revisited_logits * dtype.itemsize <= _CACHED_TILES_BYTES
+        self._cached: dict[tuple[Hashable, int], Tile] = {}
 
-    def softmax_sums(
-        self, block: Block, rows: ExpSums, columns: ExpSums | None, tally: Tally
-    ) -> None:
-        for spans in block.tiles(self._side):
-            tile, scratch = self._tile(block, *spans), self._buffer(1, *spans)
-            tile.owned.read(tile.logits, block.owners.logits)
-            tile.add_to(tally, scratch)
+    def logsumexp(self, block: Block, rows: Lse, columns: Lse | None, sums: LogitSums) -> None:
+        for index, spans in enumerate(block.tiles(self._side, _LONGEST_TILE)):
+            tile, scratch = self._tile(block, *spans), self._scratch.view(*spans)
+            tile.labels.read(tile.logits, block.labels.logits)
+            tile.add_to(sums, scratch)
             logits = tile.fill_all_but_kept(tile.logits, -math.inf)
-            if self._keeps_tiles:
-                self._kept.append(tile)
+            if self._caches_tiles:
+                self._cached[block.key, index] = tile
+                self._logits.release()
             if columns is None:
-                self._absorb(logits, 1, rows.part(tile.rows), scratch)
-            elif _tries_shortcut(logits) and (both := shortcuts.shared_sums(logits, scratch)):
+                self._add_to_lse(logits, 1, rows.part(tile.rows), scratch)
+            elif _tries_shortcut(logits) and (both := shortcuts.shared_lse(logits, scratch)):
                 rows.part(tile.rows).add_(both[0])
                 columns.part(tile.columns).add_(both[1])
             else:
-                self._absorb(logits, 1, rows.part(tile.rows), scratch)
-                self._absorb(logits, 0, columns.part(tile.columns), scratch)
-            del tile, logits  # a route may allocate the next
+                self._add_to_lse(logits, 1, rows.part(tile.rows), scratch)
+                self._add_to_lse(logits, 0, columns.part(tile.columns), scratch)
+            del tile, logits  # before a route allocates the next tile
 
-    def softmax_gradients(
+    def cross_entropy(self, label_logits: Tensor, kept: Lse, runs: Runs) -> CrossEntropy:
+        positive, others = runs.first(label_logits), kept
+        if runs.length != 1:
+            negatives = label_logits.masked_fill(runs.is_first, -math.inf)
+            top = torch.maximum(kept.max, runs.max(negatives))
+            terms = (negatives - runs.spread(top)).exp_()
+            others = Lse(top, kept.sum * (kept.max - top).exp_() + runs.sum(terms))
+        # The positive's term stays apart from the rest, so that log1p keeps a tiny loss's digits.
+        top = torch.maximum(positive, others.max)
+        others_sum = others.sum * (others.max - top).exp_()
+        log_sum = torch.log1p(others_sum + (positive - top).expm1_())
+        softmax = Softmax(others.max, (others.max - top) - log_sum)
+        label_grad = -others_sum * (-log_sum).exp_()  # p(positive) - 1
+        if runs.length != 1:
+            probabilities = terms * runs.spread(softmax.log_weight.exp())
+            label_grad = torch.where(runs.is_first, runs.spread(label_grad), probabilities)
+        loss = (top - positive) + log_sum + runs.sum(0 * label_logits)
+        return CrossEntropy(loss, label_grad, softmax)
+
+    def softmax_backward(
         self,
         block: Block,
-        rows: Slopes,
-        columns: Slopes | None,
-        owned: Tensor | None,
-        match_gradient: float,
-        sinks: Sinks,
+        rows: Softmax,
+        columns: Softmax | None,
+        label_grad: Tensor | None,
+        match_grad: float,
+        grads: Grads,
     ) -> None:
-        for spans in block.tiles(self._side):
-            tile = self._kept.popleft() if self._keeps_tiles else self._tile(block, *spans)
-            scratch = self._buffer(1, *spans)
-            gradient = self._probabilities(
+        for index, spans in enumerate(block.tiles(self._side, _LONGEST_TILE)):
+            tile = self._cached.pop((block.key, index), None) or self._tile(block, *spans)
+            scratch = self._scratch.view(*spans)
+            grad_logits = self._both_softmaxes(
                 tile.logits, rows.part(tile.rows), columns and columns.part(tile.columns), scratch
             )
             if rows.offset is not None:
-                gradient -= rows.offset[tile.rows, None]
+                grad_logits -= rows.offset[tile.rows, None]
             if columns is not None and columns.offset is not None:
-                gradient -= columns.offset[tile.columns]
-            if tile.matches is not None and match_gradient and not block.drop_matches:
-                gradient.add_(scratch.copy_(tile.matches), alpha=match_gradient)
+                grad_logits -= columns.offset[tile.columns]
+            if tile.matches is not None and match_grad and not block.drop_matches:
+                grad_logits.add_(scratch.copy_(tile.matches), alpha=match_grad)
             if tile.dropped is not None:
-                gradient.masked_fill_(tile.dropped, 0.0)
-            tile.owned.write(gradient, 0.0 if owned is None else owned)
-            self._backpropagate(block, tile, gradient, sinks)
-            del tile, gradient
+                grad_logits.masked_fill_(tile.dropped, 0.0)
+            tile.labels.write(grad_logits, 0.0 if label_grad is None else label_grad)
+            self._route.backpropagate(grad_logits, block.a, block.b, *spans, grads)
+            del tile, grad_logits
 
-    def sigmoid(self, block: Block, bias: Tensor, tally: Tally, sinks: Sinks | None) -> Tensor:
-        tiles = list(block.tiles(self._side))
-        sums = bias.new_zeros(len(tiles), 2)
+    def sigmoid_loss(
+        self, block: Block, bias: Tensor, sums: LogitSums, grads: Grads | None
+    ) -> Tensor:
+        tiles = list(block.tiles(self._side, _LONGEST_TILE))
+        totals = bias.new_zeros(len(tiles), 2)
         for index, spans in enumerate(tiles):
-            tile, scratch = self._tile(block, *spans, bias), self._buffer(1, *spans)
-            tile.owned.read(tile.logits, block.owners.logits)
-            tile.add_to(tally, scratch)
+            tile, scratch = self._tile(block, *spans, bias), self._scratch.view(*spans)
+            tile.labels.read(tile.logits, block.labels.logits)
+            tile.add_to(sums, scratch)
             # With x = -y * logit, the loss is softplus(x) and G is -y * sigmoid(x).
             x = _negate_positives(tile, tile.logits, scratch).clamp_(min=self._floor)
             if tile.dropped is not None:
                 x.masked_fill_(tile.dropped, self._floor)
-            sums[index, 0] = _softplus_and_sigmoid(x, scratch)
-            if sinks is not None:
-                sums[index, 1] = _negate_positives(tile, x, scratch).sum()
-                self._backpropagate(block, tile, x, sinks)
+            totals[index, 0] = _softplus_and_sigmoid(x, scratch)
+            if grads is not None:
+                totals[index, 1] = _negate_positives(tile, x, scratch).sum()
+                self._route.backpropagate(x, block.a, block.b, *spans, grads)
             del tile, x
-        return sums.sum(0)
+        return totals.sum(0)
+
+    def inner_product(self, features: Tensor, grad: Tensor) -> Tensor:
+        return row_dots(features, grad, grad.dtype).sum()
 
     def _tile(self, block: Block, rows: slice, columns: slice, bias: Tensor | None = None) -> Tile:
-        out = self._buffer(0, rows, columns)
-        if self._keeps_tiles:
-            self._workspace[0] = out.new_empty(0)
-        dots = self._route.dots(block.a[rows], block.b[columns], out)
+        a, b = block.a.features[rows], block.b.features[columns]
+        dots = self._route.dots(a, b, self._logits.view(rows, columns))
         return Tile.compute(block, rows, columns, dots, bias)
 
-    def _backpropagate(self, block: Block, tile: Tile, gradient: Tensor, sinks: Sinks) -> None:
-        a, b = block.a[tile.rows], block.b[tile.columns]
-        self._route.backpropagate(gradient, a, b, sinks.part(tile.rows, tile.columns))
+    def _add_to_lse(self, logits: Tensor, dim: int, lse: Lse, scratch: Tensor) -> None:
+        top = torch.maximum(lse.max, logits.amax(dim))
+        terms = torch.sub(logits, top.unsqueeze(dim), out=scratch).clamp_(min=self._floor).exp_()
+        lse.sum.mul_((lse.max - top).exp_()).add_(terms.sum(dim))
+        lse.max.copy_(top)
 
-    def _absorb(self, logits: Tensor, dim: int, sums: ExpSums, scratch: Tensor) -> None:
-        peak = torch.maximum(sums.peak, logits.amax(dim))
-        terms = torch.sub(logits, peak.unsqueeze(dim), out=scratch).clamp_(min=self._floor).exp_()
-        sums.total.mul_((sums.peak - peak).exp_()).add_(terms.sum(dim))
-        sums.peak.copy_(peak)
-
-    def _probabilities(
-        self, logits: Tensor, rows: Slopes, columns: Slopes | None, scratch: Tensor
+    def _both_softmaxes(
+        self, logits: Tensor, rows: Softmax, columns: Softmax | None, scratch: Tensor
     ) -> Tensor:
-        """Overwrite `logits` with the rows' and the columns' slopes, before their offsets."""
+        """Overwrite `logits` with the rows' terms plus the columns', before their offsets."""
         if columns is None:
-            return self._slope(logits, 1, rows, logits)
+            return self._softmax(logits, 1, rows, logits)
         if _tries_shortcut(logits):
-            shared = shortcuts.shared_slopes(logits, rows, columns, scratch)
+            shared = shortcuts.shared_softmax(logits, rows, columns, scratch)
             if shared is not None:
                 return shared
-        of_columns = self._slope(logits, 0, columns, scratch)
-        return self._slope(logits, 1, rows, logits).add_(of_columns)
+        of_columns = self._softmax(logits, 0, columns, scratch)
+        return self._softmax(logits, 1, rows, logits).add_(of_columns)
 
-    def _slope(self, logits: Tensor, dim: int, slopes: Slopes, out: Tensor) -> Tensor:
-        exponent = torch.sub(logits, slopes.peak.unsqueeze(dim), out=out)
-        exponent += slopes.log_weight.unsqueeze(dim)
-        # Only entries that are overwritten later can reach the upper bound.
+    def _softmax(self, logits: Tensor, dim: int, softmax: Softmax, out: Tensor) -> Tensor:
+        exponent = torch.sub(logits, softmax.max.unsqueeze(dim), out=out)
+        exponent += softmax.log_weight.unsqueeze(dim)
+        # Only labels and dropped entries can reach the upper bound, and they are overwritten.
         return _flush(exponent.clamp_(self._floor, -self._floor).exp_())
 
-    def _buffer(self, index: int, rows: slice, columns: slice) -> Tensor:
+
+class _Buffer:
+    """Memory that the tiles use in turn."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+
+    def view(self, rows: slice, columns: slice) -> Tensor:
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        if len(self._workspace[index]) < height * width:
-            self._workspace[index] = self._workspace[index].new_empty(height * width)
-        return self._workspace[index][: height * width].view(height, width)
+        if len(self._memory) < height * width:
+            self._memory = self._memory.new_empty(height * width)
+        return self._memory[: height * width].view(height, width)
+
+    def release(self) -> None:
+        """Leave the memory to the last view. The next one gets its own."""
+        self._memory = self._memory.new_empty(0)
 
 
 def _tries_shortcut(tile: Tensor) -> bool:
@@ -156,7 +196,7 @@ def _softplus_and_sigmoid(x: Tensor, scratch: Tensor) -> Tensor:
 
 
 def _negate_positives(tile: Tile, values: Tensor, scratch: Tensor) -> Tensor:
-    tile.owned.negate(values)
+    tile.labels.negate(values)
     if tile.matches is not None:
         values.mul_(scratch.copy_(tile.matches).mul_(-2).add_(1))
     return values

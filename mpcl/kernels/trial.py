@@ -8,26 +8,30 @@ from torch import Tensor
 
 from mpcl.kernels.interface import (
     Block,
-    ExpSums,
+    Grads,
     Kernel,
-    Owners,
-    Sinks,
-    Slopes,
-    Tally,
+    Labels,
+    LogitSums,
+    Lse,
+    Operand,
+    Softmax,
     compute_dtype,
 )
+from mpcl.kernels.precision import full_precision
+from mpcl.kernels.runs import Runs
 from mpcl.kernels.torch_kernel import TorchKernel
 
 # More than one tile each way, with ragged edges, and more steps along the width than stages.
 _ROWS, _COLUMNS, _WIDTH = 141, 267, 264
-# Loose enough for a user's choice of TF32. A miscompiled kernel is off by far more.
+# Above float16's rounding of the gradient. A miscompiled kernel is off by far more.
 _TOLERANCE = 5e-3
-_FAINT = -30.0
+# A log-weight that makes the gradient too small for a float16 slab's first guess of its scale.
+_TINY = -30.0
 
 
 def disagreement(kernel: type[Kernel], device: torch.device, dtype: torch.dtype) -> str | None:
     """Names the first result that differs, if any does."""
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with torch.no_grad(), full_precision():
         for is_general in (False, True):
             found = results(kernel, sample_block(is_general, dtype, device), is_general)
             block = sample_block(is_general, torch.float64, torch.device("cpu"))
@@ -39,7 +43,7 @@ def disagreement(kernel: type[Kernel], device: torch.device, dtype: torch.dtype)
 
 
 def sample_block(is_general: bool, dtype: torch.dtype, device: torch.device) -> Block:
-    """Its features are sixteenths, so that every dtype holds them and their dot products."""
+    """Its features are sixteenths, so every dtype holds them and their dot products exactly."""
     generator = torch.Generator().manual_seed(0)
 
     def integers(low: int, high: int, *shape: int) -> Tensor:
@@ -47,46 +51,55 @@ def sample_block(is_general: bool, dtype: torch.dtype, device: torch.device) -> 
 
     a, b = (integers(-4, 5, rows, _WIDTH).to(dtype) / 16 for rows in (_ROWS, _COLUMNS))
     scale = a.new_full((), 3.0, dtype=compute_dtype(dtype))
-    block = Block(a, b, scale, Owners(-5, integers(0, _ROWS, 100)))
+    # Runs of two, or of one to three. The block holds only some of their columns.
+    lengths = torch.arange(_ROWS, device=device) % 3 + 1 if is_general else None
+    labels = Labels(Runs(_ROWS, 2 * _ROWS, device, lengths), range(40, 275), start=7)
+    block = Block(Operand(a), Operand(b), scale, labels)
     if not is_general:
         return block
     ids = [(integers(0, 50, _ROWS) << bit, integers(0, 50, _COLUMNS) << bit) for bit in (0, 40)]
-    return replace(block, ids=ids, ceiling=integers(2, 9, _ROWS).to(scale.dtype) / 8)
+    return replace(block, ids=ids, threshold=integers(2, 9, _ROWS).to(scale.dtype) / 8)
 
 
 def results(kernel_type: type[Kernel], block: Block, is_general: bool) -> dict[str, Tensor]:
-    """Everything that the three methods compute, by name."""
-    (m, n), like, kernel = (len(block.a), len(block.b)), block.scale, kernel_type(block.a)
-    found = {"owned logits": like.new_zeros(len(block.owners.rows))}
-    block = replace(block, owners=block.owners._replace(logits=found["owned logits"]))
+    """Everything that the kernel's methods compute, by name."""
+    m, n, like, runs = len(block.a), len(block.b), block.scale, block.labels.runs
+    kernel, label_logits = kernel_type(block.a.features), like.new_zeros(runs.columns)
+    block = replace(block, labels=block.labels._replace(logits=label_logits))
+    found = {"label logits": label_logits}
 
-    def new_sinks(name: str) -> Sinks:
-        sinks = Sinks(like.new_zeros(block.a.shape), like.new_zeros(block.b.shape))
-        found.update({f"{name} gradients of {side}": x for side, x in sinks._asdict().items()})
-        return sinks
+    def new_grads(name: str) -> Grads:
+        grads = Grads(*(like.new_zeros(x.features.shape) for x in (block.a, block.b)))
+        found.update({f"{name} gradients of {side}": x for side, x in grads._asdict().items()})
+        return grads
 
-    def slopes(sums: ExpSums, faint: float) -> Slopes:
-        offset = torch.full_like(sums.peak, 0.01) if is_general else None
-        return Slopes(sums.peak, faint - sums.total.clamp(min=0.5).log(), offset)
+    def softmax(lse: Lse, log_weight: float) -> Softmax:
+        offset = torch.full_like(lse.max, 0.01) if is_general else None
+        return Softmax(lse.max, log_weight - lse.sum.clamp(min=0.5).log(), offset)
 
-    tally = Tally()
+    sums = LogitSums()
     if is_general:
-        tally = Tally._make([*like.new_zeros(4, m), like.new_zeros(n), like.new_ones(m)])
-        found |= {f"sums of {name}": x for name, x in tally._asdict().items()}
-    rows, columns = ExpSums.of_nothing(m, like), ExpSums.of_nothing(n, like)
-    kernel.softmax_sums(block, rows, columns, tally)
-    for name, sums in (("row sums", rows), ("column sums", columns)):
-        found[name] = torch.where(sums.total > 0, sums.peak + sums.total.log(), 0)
+        sums = LogitSums._make([*like.new_zeros(4, m), like.new_zeros(n), like.new_ones(m)])
+        found |= {f"sums in {name}": x for name, x in sums._asdict().items()}
+    rows, columns = Lse.empty([m], like), Lse.empty([n], like)
+    kernel.logsumexp(block, rows, columns, sums)
+    for name, lse in (("row sums", rows), ("column sums", columns)):
+        found[name] = torch.where(lse.sum > 0, lse.max + lse.sum.log(), 0)
 
-    owned, both = found["owned logits"].cos(), (slopes(rows, 0.0), slopes(columns, 0.0))
-    kernel.softmax_gradients(block, *both, owned, -2.0, new_sinks("softmax"))
-    found["sigmoid sums"] = kernel.sigmoid(block, -like, Tally(), new_sinks("sigmoid"))
+    twice = Lse(*(torch.stack([x, x]) for x in rows))
+    entropy = kernel.cross_entropy(torch.stack([label_logits, label_logits + 5]), twice, runs)
+    found["cross-entropies"], found["label derivatives"] = entropy.loss, entropy.label_grad
+    found["softmax weights"] = (entropy.softmax.log_weight - entropy.softmax.max).exp()
 
-    # As retrieval calls it, and too faint for a float16 slab's first guess of its unit.
-    block, rows = replace(block, drop_matches=True), ExpSums.of_nothing(m, like)
-    kernel.softmax_sums(block, rows, None, Tally())
-    found["one-way sums"] = rows.total * rows.peak.exp()
-    faint = slopes(rows, _FAINT)._replace(offset=None)
-    kernel.softmax_gradients(block, faint, None, owned * math.exp(_FAINT), 0.0, new_sinks("faint"))
-    found["losses without a gradient"] = kernel.sigmoid(block, -like, Tally(), None)
+    label_grad, both = label_logits.cos(), (softmax(rows, 0.0), softmax(columns, 0.0))
+    kernel.softmax_backward(block, *both, label_grad, -2.0, new_grads("softmax"))
+    found["sigmoid sums"] = kernel.sigmoid_loss(block, -like, LogitSums(), new_grads("sigmoid"))
+
+    # In one direction, as retrieval calls it.
+    block, rows = replace(block, drop_matches=True), Lse.empty([m], like)
+    kernel.logsumexp(block, rows, None, LogitSums())
+    found["one-way sums"] = rows.sum * rows.max.exp()
+    tiny = softmax(rows, _TINY)._replace(offset=None)
+    kernel.softmax_backward(block, tiny, None, label_grad * math.exp(_TINY), 0.0, new_grads("tiny"))
+    found["losses without a gradient"] = kernel.sigmoid_loss(block, -like, LogitSums(), None)[0]
     return found

@@ -1,1 +1,8 @@
-"""One file per loss: its maths, from comm and kernels. Knows nothing of microbatches' schedules."""
+"""One file per loss, holding its maths. What they share is in `common`."""
+
+import sys
+
+from mpcl.losses.common import options
+
+# A loss that an earlier release pickled names its options' class by this path.
+sys.modules[f"{__name__}.options"] = options

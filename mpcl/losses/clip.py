@@ -1,18 +1,19 @@
 """CLIP's symmetric softmax loss."""
 
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, all_max, all_sum
-from mpcl.kernels import ExpSums, Slopes, compute_dtype, row_dots
-from mpcl.losses.base import refuse
-from mpcl.losses.call import Call, Solution
-from mpcl.losses.inputs import Inputs, describe
-from mpcl.losses.options import Folder, Options, number
-from mpcl.losses.pairs import PairBlocks, PairedLoss
-from mpcl.losses.pairwise import Softmax, solution_of
+from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, all_sum, never_compiled
+from mpcl.kernels import CrossEntropy, compute_dtype
+from mpcl.losses.common.call import Call, Share, refuse
+from mpcl.losses.common.inputs import Inputs, describe
+from mpcl.losses.common.logits import Logits
+from mpcl.losses.common.options import Folder, Options, number
+from mpcl.losses.common.pairs import PairedLoss, Pairs
+from mpcl.losses.common.stats import logit_stats
 
 
 class ClipLoss(PairedLoss):
@@ -72,6 +73,7 @@ class ClipLoss(PairedLoss):
         super().__init__(options, duplicates)
         self.label_smoothing = number("label_smoothing", label_smoothing, 0, 1)
 
+    @never_compiled
     def forward(
         self,
         image_features: Tensor,
@@ -81,112 +83,113 @@ class ClipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
-        return self._run(
-            image_features=image_features,
-            text_features=text_features,
-            logit_scale=logit_scale,
+        return self.run(
+            Call(self),
+            image_features,
+            text_features,
+            logit_scale,
             image_ids=image_ids,
             text_ids=text_ids,
         )
 
-    def _check(self, inputs: Inputs) -> None:
-        super()._check(inputs)
-        inputs.terms["label_smoothing"] = self.label_smoothing
+    def _compute(self, logits: Logits, batch: Pairs) -> Share:
+        if batch.ids or self.label_smoothing:
+            return self._compute_with_soft_targets(logits, batch)
+        diagonal, row_lse, column_lse, sums = logits.logsumexp(columns=True)
+        assert column_lse is not None
+        image_to_text = logits.cross_entropy(diagonal, row_lse)
+        text_to_image = logits.cross_entropy(diagonal, column_lse)
+        total = _sum_and_backpropagate(logits, image_to_text, text_to_image)
+        return logits.mean(total, 2 * batch.texts.counts.total, logit_stats(logits, diagonal, sums))
 
-    def _solve(self, call: Call) -> Solution:
-        images, total = call["image_features"], call.total("text_features")
-        smoothing, origin = self.label_smoothing, self._origin(call)
-        blocks = PairBlocks(
-            call, self, self.options.stats or smoothing > 0, origin.expand(len(images))
+    def _compute_with_soft_targets(self, logits: Logits, batch: Pairs) -> Share:
+        """The same, where a row's target is not its own text alone: duplicates, and smoothing."""
+        pairs, smoothing = batch.texts.counts.total, self.label_smoothing
+        # Logits are summed relative to the diagonal, because raw sums would cancel in the loss.
+        # Smoothing sums columns too, so it needs one shift for all rows: the diagonal's mean.
+        shift = logits.positive_logits()
+        if smoothing:
+            shift = all_sum(logits.call.peers, shift.sum(1, True) / max(pairs, 1)).expand_as(shift)
+        diagonal, row_lse, column_lse, sums = logits.logsumexp(
+            columns=True, sum_matches=True, sum_kept=bool(smoothing), shift=shift
         )
-        buffers = self._gradient_buffers(call)
-        kernel = self._kernel_type(call.inputs)(images, len(images) * total if buffers else 0)
+        assert column_lse is not None and sums.num_matches is not None
+        directions = [logits.cross_entropy(diagonal, lse) for lse in (row_lse, column_lse)]
 
-        # Pass one: each tile adds to the sums of its rows and of its columns.
-        row_sums = ExpSums.of_nothing(len(images), call.zero)
-        column_sums = ExpSums.of_nothing(total, call.zero)
-        column_logits = call.zero.new_zeros(total)
-        for block, span, _ in blocks.visits():
-            tally = blocks.tally._replace(
-                column_kept_logits=column_logits[span] if smoothing else None
-            )
-            kernel.softmax_sums(block, row_sums, column_sums.part(span), tally)
-
-        # Every rank learns O(N) numbers about all the columns. P is symmetric, so a column has
-        # as many duplicates as its row.
-        peak = all_max(call.peers, column_sums.peak.clone())
-        shares = call.zero.new_zeros(4, total)
-        shares[0], shares[1] = column_sums.total * (column_sums.peak - peak).exp(), column_logits
-        shares[2, blocks.span], shares[3, blocks.span] = blocks.positives, blocks.duplicates
-        column_total, column_logits, positives, duplicates = all_sum(call.peers, shares)
-
-        own = blocks.span
-        row_loss, row_own, row_slopes = self._direction(
-            total, positives[own], duplicates[own], row_sums, blocks.kept_logits, origin
-        )
-        column_loss, column_own, column_slopes = self._direction(
-            total, positives, duplicates, ExpSums(peak, column_total), column_logits, origin
-        )
-        loss = row_loss + column_loss[own]
-        positive_count = call.zero + max(total, 1)
-        if self.duplicates == "positive":
-            # Both directions have a target of 1 - smoothing on each duplicate.
-            gaps = blocks.duplicate_logits - blocks.duplicates * (blocks.positives - origin)
-            loss -= 2 * (1 - smoothing) * gaps
-            positive_count += duplicates.sum()
-
-        # Pass two: each tile becomes the gradient of its logits, and then of the features.
-        if buffers:
-            owned, on_duplicates = row_own + column_own[own], -2 * (1 - smoothing)
-            for block, span, sinks in blocks.visits(buffers):
-                kernel.softmax_gradients(
-                    block, row_slopes, column_slopes.part(span), owned, on_duplicates, sinks
+        # P is symmetric, so a column has as many duplicates as its row. Summed over the batch,
+        # the columns' terms in them also equal the rows'.
+        duplicates, positives = sums.num_matches, torch.ones_like(diagonal)
+        candidates, count = pairs - duplicates, 2 * pairs + logits.call.zeros()
+        if sums.match_sum is not None:  # duplicates="positive"
+            positives, candidates = 1 + duplicates, torch.full_like(duplicates, pairs)
+            count += 2 * all_sum(logits.call.peers, duplicates[0].sum())
+            gaps = sums.match_sum - duplicates * (diagonal - shift)
+            directions = [
+                _with_duplicates(x, positives, (1 - smoothing) * gaps) for x in directions
+            ]
+        if sums.kept_sum is not None and sums.column_kept_sum is not None:
+            own = (candidates - 1) * (diagonal - shift)
+            directions = [
+                _with_smoothing(x, smoothing, smoothing * positives / candidates, kept_sum - own)
+                for x, kept_sum in zip(
+                    directions, (sums.kept_sum, sums.column_kept_sum), strict=True
                 )
-        solution = solution_of(call, loss.sum(), buffers, 2 * positive_count)
-        solution.stats = blocks.stats() if self.options.stats else {}
-        return solution
+            ]
+        total = _sum_and_backpropagate(logits, *directions, match_grad=-2 * (1 - smoothing))
+        return logits.mean(total, count, logit_stats(logits, diagonal, sums))
 
-    def _origin(self, call: Call) -> Tensor:
-        """What logits are measured from before they are summed, lest the sums cancel.
-
-        It is about each row's own logit. Smoothing also sums columns, so it takes one for all.
-        """
-        has_ids = call.get("image_ids") is not None or call.get("text_ids") is not None
-        if not (has_ids or self.label_smoothing):
-            return call.zero
-        dots = row_dots(call["image_features"], call["text_features"], call.zero.dtype)
-        own_logits = call["logit_scale"] * dots
-        if not self.label_smoothing:
-            return own_logits
-        return all_sum(call.peers, own_logits.sum() / max(call.total("text_features"), 1))
-
-    def _direction(
+    def _check(
         self,
-        total: int,
-        positive: Tensor,
-        duplicates: Tensor,
-        rest: ExpSums,
-        rest_logits: Tensor,
-        origin: Tensor,
-    ) -> tuple[Tensor, Tensor, Slopes]:
-        """One softmax per pair: its loss, its own logit's gradient, and the other logits' slopes.
+        inputs: Inputs,
+        image_features: Any,
+        text_features: Any,
+        logit_scale: Any,
+        *,
+        image_ids: Any = None,
+        text_ids: Any = None,
+    ) -> Pairs:
+        inputs.settings["label_smoothing"] = self.label_smoothing
+        return self._check_pairs(
+            inputs, image_features, text_features, logit_scale, image_ids, text_ids
+        )
 
-        A row's targets T sum to its number of positives c. Measured from the pair's own logit s,
-        its loss is c * (-log p) - Σ T ∘ (S - s), and its gradient is c * softmax(S) - T.
-        """
-        if self.duplicates == "positive":
-            extra, candidates = duplicates, torch.full_like(duplicates, total)
-        else:
-            extra, candidates = torch.zeros_like(duplicates), total - duplicates
-        count, softmax = 1 + extra, Softmax.of(positive, rest)
-        loss, own_gradient = count * softmax.loss, extra - count * softmax.miss
-        slopes = Slopes(rest.peak, softmax.slopes.log_weight + count.log())
-        if self.label_smoothing:
-            spread = self.label_smoothing * count / candidates
-            loss -= spread * (rest_logits - (candidates - 1) * (positive - origin))
-            own_gradient += self.label_smoothing - spread
-            slopes = slopes._replace(offset=spread)
-        return loss, own_gradient, slopes
+
+def _sum_and_backpropagate(
+    logits: Logits, rows: CrossEntropy, columns: CrossEntropy, *, match_grad: float = 0.0
+) -> Tensor:
+    label_grad = rows.label_grad + columns.label_grad
+    logits.softmax_backward(label_grad, rows.softmax, columns.softmax, match_grad)
+    return (rows.loss + columns.loss).sum(1)
+
+
+def _with_duplicates(plain: CrossEntropy, positives: Tensor, gaps: Tensor) -> CrossEntropy:
+    """With targets T that sum to c, the loss is c * (-log p) - Σ T ∘ (S - s), where s is the row's
+    own logit and p its probability. The gradient is c * softmax(S) - T.
+
+    Args:
+        positives: c.
+        gaps: Σ T ∘ (S - s) over the duplicates.
+    """
+    return CrossEntropy(
+        loss=positives * plain.loss - gaps,
+        label_grad=positives * plain.label_grad + (positives - 1),
+        softmax=plain.softmax._replace(log_weight=plain.softmax.log_weight + positives.log()),
+    )
+
+
+def _with_smoothing(
+    sharp: CrossEntropy, smoothing: float, uniform: Tensor, gaps: Tensor
+) -> CrossEntropy:
+    """Each positive's target falls by `smoothing`, and every candidate's rises by `uniform`.
+
+    Args:
+        gaps: Σ (S - s) over the candidates, where s is the row's own logit.
+    """
+    return CrossEntropy(
+        loss=sharp.loss - uniform * gaps,
+        label_grad=sharp.label_grad + (smoothing - uniform),
+        softmax=sharp.softmax._replace(offset=uniform),
+    )
 
 
 def image_text_contrastive_loss(

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mpcl.comm import Peers, handshake, never_compiled
-from mpcl.kernels import compute_dtype
-from mpcl.losses.base import Arguments, Loss, Scorer
-from mpcl.losses.inputs import Inputs, nan_unless_finite
-from mpcl.losses.options import number, whole
-from mpcl.losses.pairwise import PairwiseLoss
+from mpcl.comm import also_agreeing, never_compiled
+from mpcl.losses.common.base import Arguments, Loss, Scorer, overrides_forward
+from mpcl.losses.common.call import Call, refuse
+from mpcl.losses.common.inputs import Inputs
+from mpcl.losses.common.options import number, whole
+from mpcl.losses.common.pairwise import PairwiseLoss
+from mpcl.losses.common.prefixes import Prefixes
 
 
 class MatryoshkaLoss(Loss):
@@ -57,17 +57,10 @@ class MatryoshkaLoss(Loss):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        sides = self.positional[:2]
-        given = dict(zip(sides, args, strict=False)) | {
-            name: kwargs.pop(name, None) for name in sides[len(args) :]
-        }
-        dtype = self._agree(given)
-        a, b = (self._prefixes(given[name], dtype) for name in sides)
-        values, stats = [], []
-        for pair in zip(a, b, strict=True):
-            values.append(self.loss(*pair, *args[2:], **kwargs))
-            stats.append(self.loss.stats)
-        return self._total(values, stats)
+        if overrides_forward(self.loss):
+            return self._forward_by_prefix(*args, **kwargs)
+        # All prefixes share one handshake and one exchange.
+        return self.loss.run(Call(self, self._prefixes()), *args, **kwargs)
 
     def signature(self) -> inspect.Signature:
         return self.loss.signature()
@@ -79,58 +72,23 @@ class MatryoshkaLoss(Loss):
         return self.loss.rows_stand_alone()
 
     def scorer(self, others: Arguments) -> Scorer:
-        first, second = self.positional[:2]
-        dtype = self._agree({first: others[second], second: others[second]})
-        prefixes = self._prefixes(others[second], dtype)
-        return _PrefixScorer(self, [self.loss.scorer({**others, second: x}) for x in prefixes])
+        return self.loss.scorer(others, Call(self, self._prefixes()))
 
-    def _total(self, values: Sequence[Tensor], stats: Sequence[dict[str, Tensor]]) -> Tensor:
-        self.stats = {
-            f"{name}/{dim}": figure
-            for dim, value, figures in zip(self.dims, values, stats, strict=True)
-            for name, figure in {"loss": value.detach(), **figures}.items()
-            if self.options.stats
-        }
-        return self._weighted(values)
+    def _prefixes(self) -> Prefixes:
+        return Prefixes(self.dims, self.weights)
 
-    def _weighted(self, values: Sequence[Tensor]) -> Tensor:
-        terms = (weight * value for weight, value in zip(self.weights, values, strict=True))
-        return sum(terms, values[0].new_zeros(()))
-
-    def _agree(self, given: Arguments) -> torch.dtype:
-        inputs, problem = Inputs(given), None
+    def _forward_by_prefix(self, *args: Any, **kwargs: Any) -> Tensor:
+        """For a user's subclass, whose `forward` must see each prefix as plain features."""
+        names, inputs = self.positional[:2], Inputs()
+        sides = [*args[:2], *(kwargs.pop(name, None) for name in names[len(args) :])]
         try:
-            inputs.features(*given)
-            if (width := given[self.positional[0]].shape[1]) < max(self.dims):
-                problem = f"the features have width {width}. Keep dims={self.dims} within it."
+            a, b = map(self._prefixes().normalized, map(inputs.matrix, names, sides))
         except ValueError as error:
-            problem = str(error)
-        peers = self.peers() if self.options.handshake else Peers()
-        terms = inputs.terms | {"dims": self.dims, "weights": self.weights}
-        handshake(peers, "MatryoshkaLoss", terms=terms, problem=problem, device=inputs.device)
-        return compute_dtype(inputs.dtype)
-
-    def _prefixes(self, x: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        # A NaN past the longest prefix is still a non-finite input.
-        if x.shape[1] > (longest := max(self.dims)):
-            x = x[:, :longest] + nan_unless_finite(x[:, longest:])
-        x = x.to(dtype)
-        return [F.normalize(x[:, :dim]) for dim in self.dims]
-
-
-class _PrefixScorer:
-    def __init__(self, loss: MatryoshkaLoss, scorers: Sequence[Scorer]) -> None:
-        self._loss, self._scorers = loss, scorers
-
-    def score(self, rows: Tensor) -> Tensor:
-        rows = Inputs({}).matrix(self._loss.positional[0], rows)
-        prefixes = self._loss._prefixes(rows, compute_dtype(rows.dtype))
-        pairs = zip(self._scorers, prefixes, strict=True)
-        return self._loss._weighted([scorer.score(x) for scorer, x in pairs])
-
-    def finish(self) -> Tensor:
-        results = [(scorer.finish(), self._loss.loss.stats) for scorer in self._scorers]
-        return self._loss._total(*zip(*results, strict=True))
-
-    def check_complete(self) -> None:
-        self._scorers[0].check_complete()
+            refuse("MatryoshkaLoss", error, self.options.group, self.options.handshake)
+        values, self.stats = [], {}
+        for dim, *pair in zip(self.dims, a, b, strict=True):
+            with also_agreeing({"dims": self.dims, "weights": self.weights}):
+                values.append(self.loss(*pair, *args[2:], **kwargs))
+            stats = {"loss": values[-1].detach(), **self.loss.stats} if self.options.stats else {}
+            self.stats |= {f"{name}/{dim}": x for name, x in stats.items()}
+        return torch.stack([w * x for w, x in zip(self.weights, values, strict=True)]).sum()

@@ -1,24 +1,36 @@
 """InfoNCE for retrieval, with hard negatives, masks and distillation."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike
-from mpcl.kernels import ExpSums, Tally
-from mpcl.losses.base import Arguments, Scorer
-from mpcl.losses.call import Call, Solution
-from mpcl.losses.inputs import Inputs
-from mpcl.losses.once import RowScorer, open_without_rows
-from mpcl.losses.options import Folder, Options, number, one_of
-from mpcl.losses.pairwise import PairwiseLoss, Softmax, logit_stats, solution_of
-from mpcl.losses.retrieval_blocks import RetrievalBlocks, passage_columns
-from mpcl.losses.runs import Runs, are_invalid, invalid_lengths_message, run_lengths
+from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, Shard, never_compiled
+from mpcl.kernels import CrossEntropy, Runs
+from mpcl.losses.common.base import Arguments
+from mpcl.losses.common.call import Call, Share
+from mpcl.losses.common.inputs import Features, Inputs, Scalar
+from mpcl.losses.common.logits import Logits, Product
+from mpcl.losses.common.masks import Ids
+from mpcl.losses.common.options import Folder, Options, number, one_of
+from mpcl.losses.common.pairwise import PairwiseLoss
+from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
+from mpcl.losses.common.stats import logit_stats
 
 
-class RetrievalLoss(PairwiseLoss):
+class _Batch(NamedTuple):
+    queries: Features
+    passages: Features
+    scale: Scalar
+    query_ids: Tensor | None
+    passage_ids: Tensor | None
+    teacher_scores: Tensor | None
+    runs: Runs
+
+
+class RetrievalLoss(PairwiseLoss[_Batch]):
     """Each query against every passage of every rank (Wang et al., 2022, arXiv:2207.02578).
 
     A query owns a run of passages: its positive, then its hard negatives. With
@@ -53,6 +65,7 @@ class RetrievalLoss(PairwiseLoss):
     """
 
     positional = ("queries", "passages", "logit_scale")
+    once_remedy = "Give passage_counts with the passages, unless each query has one passage."
 
     def __init__(
         self,
@@ -86,6 +99,7 @@ class RetrievalLoss(PairwiseLoss):
         self.margin = None if margin is None else number("margin", margin)
         self.distill_weight = number("distill_weight", distill_weight, 0)
 
+    @never_compiled
     def forward(
         self,
         queries: Tensor,
@@ -97,10 +111,11 @@ class RetrievalLoss(PairwiseLoss):
         passage_ids: Tensor | None = None,
         teacher_scores: Tensor | None = None,
     ) -> Tensor:
-        return self._run(
-            queries=queries,
-            passages=passages,
-            logit_scale=logit_scale,
+        return self.run(
+            Call(self),
+            queries,
+            passages,
+            logit_scale,
             passage_counts=passage_counts,
             query_ids=query_ids,
             passage_ids=passage_ids,
@@ -108,98 +123,113 @@ class RetrievalLoss(PairwiseLoss):
         )
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
-        paired = all(("queries" in x) == ("passages" in x) for x in microbatches)
-        return super().merge([_with_counts(x, paired) for x in microbatches])
+        return super().merge(with_joinable_counts(microbatches))
 
     def rows_stand_alone(self) -> bool:
         return not self.all_pairs
 
-    def scorer(self, others: Arguments) -> Scorer:
-        passages = others["passages"]
-        per_query = (others[name] for name in ("passage_counts", "query_ids") if name in others)
-        given = dict.fromkeys(("passage_counts", "query_ids", "passage_ids", "teacher_scores"))
-        call = open_without_rows(self, given | dict(others), len(next(per_query, passages)))
-        runs = Runs(call["passage_counts"], len(passages))
-        starts = [*runs.first.tolist(), len(passages)]
+    def _compute(self, logits: Logits, batch: _Batch) -> Share:
+        runs, own = logits.runs, logits.own_columns
+        # The labels are each query's own run. Its hard negatives count whatever the margin.
+        run_logits, row_lse, _, sums = logits.logsumexp()
+        counted, is_negative = run_logits, ~runs.is_first if self.options.stats else None
+        if batch.passage_ids is not None:
+            counted, is_negative = _without_copies(run_logits, runs, batch.passage_ids[own])
+        entropy = logits.cross_entropy(counted, row_lse)
+        if batch.teacher_scores is not None:
+            teacher = batch.teacher_scores[own]
+            entropy = _with_distillation(entropy, run_logits, teacher, runs, self.distill_weight)
+        logits.softmax_backward(entropy.label_grad, entropy.softmax)
 
-        def rows_of(queries: slice) -> dict[str, slice]:
-            own = slice(starts[queries.start], starts[queries.stop])
-            by_query = dict.fromkeys(("queries", "passage_counts", "query_ids"), queries)
-            return by_query | dict.fromkeys(("passages", "passage_ids", "teacher_scores"), own)
+        stats = logit_stats(logits, run_logits, sums, is_negative)
+        share = logits.mean(entropy.loss.sum(1), batch.queries.counts.total, stats)
+        if self.all_pairs and batch.passages in share.grads:
+            positives_grad = share.grads.pop(logits.extra[0].a)
+            share.grads[batch.passages].index_add_(0, runs.starts, positives_grad)
+        return share
 
-        remedy = "Give passage_counts with the passages, unless each query has one passage."
-        return RowScorer(self, call, passage_columns(call, runs), rows_of, remedy)
-
-    def _check(self, inputs: Inputs) -> None:
-        super()._check(inputs)
-        inputs.ids("query_ids", "queries")
-        inputs.ids("passage_ids", "passages")
-        inputs.scores("teacher_scores", "passages")
-        for name in ("all_pairs", "margin", "distill_weight"):
-            inputs.terms[name] = getattr(self, name)
-        queries, passages = inputs.row_counts.values()
-        lengths = run_lengths(inputs.given["passage_counts"], queries, passages)
-        if inputs.given["passage_counts"] is not None:
-            inputs.rule_out(are_invalid(lengths, passages), invalid_lengths_message(passages))
-        inputs.tensors["passage_counts"] = lengths.to(inputs.device, non_blocking=lengths.is_cpu)
-
-    def _solve(self, call: Call) -> Solution:
-        queries, passage_ids = call["queries"], call.get("passage_ids")
-        runs = Runs(call["passage_counts"], len(call["passages"]))
-        blocks = RetrievalBlocks(call, runs, self.all_pairs, self.margin)
-        buffers = self._gradient_buffers(call, scale_needs_both=self.all_pairs)
-        kernel = self._kernel_type(call.inputs)(queries, blocks.logit_count() if buffers else 0)
-
-        # Pass one sums each query's terms outside its own run.
-        sums = ExpSums.of_nothing(len(queries), call.zero)
-        kept, kept_logits = call.zero.new_zeros(2, len(queries))
-        tally = Tally(kept=kept, kept_logits=kept_logits) if self.options.stats else Tally()
-        for block, _, _ in blocks.visits():
-            kernel.softmax_sums(block, sums, None, tally)
-
-        # Its own hard negatives join them, whatever the margin.
-        logits, is_negative = blocks.own_logits, ~runs.is_first
-        if passage_ids is not None:
-            is_negative = passage_ids != passage_ids[runs.first][runs.owner]
-        negatives = torch.where(is_negative, logits, -torch.inf)
-        peak = torch.maximum(sums.peak, runs.max(negatives))
-        terms = (negatives - peak[runs.owner]).exp()
-        sums = ExpSums(peak, sums.total * (sums.peak - peak).exp() + runs.sum(terms))
-
-        softmax = Softmax.of(logits[runs.first], sums)
-        loss = softmax.loss.sum()
-        probabilities = terms * softmax.slopes.log_weight.exp()[runs.owner]
-        own_gradient = torch.where(runs.is_first, -softmax.miss[runs.owner], probabilities)
-        if (teacher_scores := call.get("teacher_scores")) is not None:
-            teacher, student = runs.log_softmax(teacher_scores), runs.log_softmax(logits)
-            loss += self.distill_weight * (teacher.exp() * (teacher - student)).sum()
-            own_gradient += self.distill_weight * (student.exp() - teacher.exp())
-
-        # Pass two turns each tile into the gradient of its logits, and then of the features.
-        for block, of_passages, sinks in blocks.visits(buffers) if buffers else ():
-            owned = own_gradient if of_passages else None
-            kernel.softmax_gradients(block, softmax.slopes, None, owned, 0.0, sinks)
-
-        solution = solution_of(call, loss, buffers, max(call.total("queries"), 1), self.all_pairs)
-        if self.options.stats:
-            solution.stats = logit_stats(
-                (logits[runs.first].sum(), len(queries)),
-                (kept_logits.sum() + (logits * is_negative).sum(), kept.sum() + is_negative.sum()),
-                len(queries),
+    def _logits(self, call: Call, batch: _Batch) -> Logits:
+        queries, passages, runs, ids = batch.queries, batch.passages, batch.runs, []
+        if batch.passage_ids is not None:
+            ids.append(
+                Ids(runs.first(batch.passage_ids), Shard(batch.passage_ids, passages.counts))
             )
-        return solution
+        if batch.query_ids is not None:
+            # Another query with this one's id has its positive masked, but not its hard negatives.
+            of_passages = (runs.spread(batch.query_ids), runs.is_first)
+            ids.append(Ids(batch.query_ids, *(Shard(x, passages.counts) for x in of_passages)))
+        return Logits(
+            call,
+            Product(queries, passages, ids),
+            runs,
+            batch.scale,
+            drop_matches=True,
+            margin=self.margin,
+            extra=_all_pairs(batch) if self.all_pairs else (),
+        )
+
+    def _check(
+        self,
+        inputs: Inputs,
+        queries: Any,
+        passages: Any,
+        logit_scale: Any,
+        *,
+        passage_counts: Any = None,
+        query_ids: Any = None,
+        passage_ids: Any = None,
+        teacher_scores: Any = None,
+    ) -> _Batch:
+        for name in ("all_pairs", "margin", "distill_weight"):
+            inputs.settings[name] = getattr(self, name)
+        queries, passages = inputs.features(queries=queries, passages=passages)
+        return _Batch(
+            queries,
+            passages,
+            inputs.scalar("logit_scale", logit_scale),
+            inputs.ids("query_ids", query_ids, "queries"),
+            inputs.ids("passage_ids", passage_ids, "passages"),
+            inputs.scores("teacher_scores", teacher_scores, "passages"),
+            checked_runs(inputs, passage_counts, len(queries.rows), len(passages.rows)),
+        )
+
+    def _count_rows(self, others: Arguments) -> int:
+        per_query = (others[name] for name in ("passage_counts", "query_ids") if name in others)
+        return len(next(per_query, others["passages"]))
 
 
-def _with_counts(arguments: Arguments, paired: bool) -> Arguments:
-    """`passage_counts` as a tensor. `paired`: each microbatch holds its own queries' passages."""
-    counts = arguments.get("passage_counts")
-    if not (paired and "queries" in arguments):
-        if counts is None:
-            return arguments
-        return {**arguments, "passage_counts": run_lengths(counts, len(counts), 2**62)}
-    # Runs that are equal within each microbatch may still differ between them.
-    queries, passages = arguments["queries"], len(arguments["passages"])
-    lengths = run_lengths(counts, len(queries), passages)
-    lengths = lengths.to(queries.device, non_blocking=lengths.is_cpu)
-    # Wrong counts in two microbatches must not cancel out.
-    return {**arguments, "passage_counts": lengths * ~are_invalid(lengths, passages)}
+def _without_copies(run_logits: Tensor, runs: Runs, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Masks hard negatives that have their positive's id. Also returns which negatives remain."""
+    is_negative = ids != runs.spread(runs.first(ids))
+    # Finite, since an infinite label makes the loss NaN. 0 * logit keeps a NaN that is there.
+    masked = 0 * run_logits + torch.finfo(run_logits.dtype).min
+    return torch.where(is_negative | runs.is_first, run_logits, masked), is_negative
+
+
+def _with_distillation(
+    entropy: CrossEntropy, run_logits: Tensor, teacher_scores: Tensor, runs: Runs, weight: float
+) -> CrossEntropy:
+    """Adds weight * KL(softmax(teacher) ‖ softmax(student)), both over each query's own run."""
+    teacher, student = runs.log_softmax(teacher_scores), runs.log_softmax(run_logits)
+    return entropy._replace(
+        loss=entropy.loss + weight * runs.sum(teacher.exp() * (teacher - student)),
+        label_grad=entropy.label_grad + weight * (student.exp() - teacher.exp()),
+    )
+
+
+def _all_pairs(batch: _Batch) -> list[Product]:
+    """SimLM's further terms of a query's denominator."""
+    queries, runs = batch.queries, batch.runs
+    rows = runs.first_rows(batch.passages.rows)
+    positives = replace(batch.passages, rows=rows, counts=queries.counts, source=None)
+
+    def as_ids(x: Tensor | None) -> list[Ids]:
+        return [] if x is None else [Ids(x, Shard(x, queries.counts))]
+
+    same_query = as_ids(batch.query_ids)
+    same_positive = as_ids(None if batch.passage_ids is None else runs.first(batch.passage_ids))
+    return [
+        Product(positives, queries, same_query),
+        Product(queries, queries, same_query),
+        Product(positives, positives, same_query + same_positive),
+    ]

@@ -1,16 +1,16 @@
 """SigLIP's pairwise sigmoid loss."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike
-from mpcl.kernels import Tally
-from mpcl.losses.base import Arguments, Scorer
-from mpcl.losses.call import Call, Solution
-from mpcl.losses.once import RowScorer, open_without_rows
-from mpcl.losses.options import Folder, Options
-from mpcl.losses.pairs import PairBlocks, PairedLoss, text_columns
-from mpcl.losses.pairwise import solution_of
+from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, never_compiled
+from mpcl.losses.common.call import Call, Share
+from mpcl.losses.common.inputs import Inputs
+from mpcl.losses.common.logits import Logits
+from mpcl.losses.common.options import Folder, Options
+from mpcl.losses.common.pairs import PairedLoss, Pairs
+from mpcl.losses.common.stats import logit_stats
 
 
 class SigLipLoss(PairedLoss):
@@ -33,19 +33,21 @@ class SigLipLoss(PairedLoss):
         image_ids, text_ids: int64 [rows], each optional.
 
     Example:
+        >>> import torch
         >>> features = torch.eye(2)
         >>> round(SigLipLoss()(features, features, 10.0, -10.0).item(), 4)  # about log 2
         0.6932
     """
 
     positional = ("image_features", "text_features", "logit_scale", "logit_bias")
+    once_remedy = "Pass one image for each of the rank's texts, in their order."
 
     def __init__(
         self,
         *,
         duplicates: str = "positive",
         group: GroupLike = None,
-        exchange: str = "bidir",
+        exchange: str = "auto",
         grad_reduction: str = "mean",
         backend: str = "auto",
         handshake: bool = True,
@@ -67,6 +69,7 @@ class SigLipLoss(PairedLoss):
         )
         super().__init__(options, duplicates)
 
+    @never_compiled
     def forward(
         self,
         image_features: Tensor,
@@ -77,11 +80,12 @@ class SigLipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
-        return self._run(
-            image_features=image_features,
-            text_features=text_features,
-            logit_scale=logit_scale,
-            logit_bias=logit_bias,
+        return self.run(
+            Call(self),
+            image_features,
+            text_features,
+            logit_scale,
+            logit_bias,
             image_ids=image_ids,
             text_ids=text_ids,
         )
@@ -89,31 +93,24 @@ class SigLipLoss(PairedLoss):
     def rows_stand_alone(self) -> bool:
         return True
 
-    def scorer(self, others: Arguments) -> Scorer:
-        given = {"image_ids": None, "text_ids": None, **others}
-        call = open_without_rows(self, given, len(others["text_features"]))
-        per_pair = ("image_features", "text_features", "image_ids", "text_ids")
-        remedy = "Pass one image for each of the rank's texts, in their order."
-        return RowScorer(
-            self, call, text_columns(call), lambda rows: dict.fromkeys(per_pair, rows), remedy
-        )
-
-    def _solve(self, call: Call) -> Solution:
-        blocks = PairBlocks(call, self, tally_kept=self.options.stats)
-        buffers = self._gradient_buffers(call)
-        kernel = self._kernel_type(call.inputs)(call["image_features"])
-        tally = blocks.tally if self.options.stats else Tally()
-        learns = bool(buffers) or call.learns("logit_bias")
-
+    def _compute(self, logits: Logits, batch: Pairs) -> Share:
         # Each logit's term stands alone, so one pass gives the loss and the gradient.
-        sums = [
-            kernel.sigmoid(block, call["logit_bias"], tally, sinks if learns else None)
-            for block, _, sinks in blocks.visits(buffers)
-        ]
-        loss, bias_gradient = torch.stack(sums).sum(0)
+        total, bias_grad, diagonal, sums = logits.sigmoid_loss()
+        stats = logit_stats(logits, diagonal, sums)
+        return logits.mean(total, batch.texts.counts.total, stats, bias_grad)
 
-        pairs = max(call.total("image_features"), 1)
-        solution = solution_of(call, loss, buffers, pairs)
-        solution.scalar_gradients["logit_bias"] = bias_gradient / pairs
-        solution.stats = blocks.stats() if self.options.stats else {}
-        return solution
+    def _check(
+        self,
+        inputs: Inputs,
+        image_features: Any,
+        text_features: Any,
+        logit_scale: Any,
+        logit_bias: Any,
+        *,
+        image_ids: Any = None,
+        text_ids: Any = None,
+    ) -> Pairs:
+        pairs = self._check_pairs(
+            inputs, image_features, text_features, logit_scale, image_ids, text_ids
+        )
+        return pairs._replace(bias=inputs.scalar("logit_bias", logit_bias))

@@ -1,17 +1,16 @@
 """SwAV, as a module with a queue and a step count, and as a function without state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, gather_rows, never_compiled
-from mpcl.losses.base import refuse
-from mpcl.losses.call import Call, Solution
-from mpcl.losses.inputs import FLOAT_DTYPES, Inputs, describe
-from mpcl.losses.options import Folder, Options, one_of, whole
-from mpcl.losses.swapped import SwappedPrediction, per_head
+from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, RowCounts, gather_rows, never_compiled
+from mpcl.losses.common.call import Call, refuse
+from mpcl.losses.common.inputs import FLOAT_DTYPES, Features, Inputs, describe
+from mpcl.losses.common.options import Folder, Options, one_of, whole
+from mpcl.losses.common.swapped import SwappedPrediction, per_head
 
 STATE_FORMAT = 1
 
@@ -106,38 +105,56 @@ class SwAVLoss(SwappedPrediction):
                 "activation checkpointing ran SwAVLoss again in backward, which would advance its "
                 "step count and queue twice. Call the loss outside the checkpointed function."
             )
-        return self._run(scores=scores, embeddings=embeddings, prototypes=prototypes)
+        call = Call(self)
+        with call.checking() as inputs:
+            heads = self._check_scores(inputs, scores)
+            checked_prototypes = self._check_queue_inputs(inputs, heads, embeddings, prototypes)
+            self._check_state(inputs)
+        with call.computing():
+            dtype = torch.float64 if self.double_precision else call.dtype
+            hard = self.steps < self.hard_assignment_steps if self.hard_assignment_steps else False
+            queued, present = self._score_queue(call, checked_prototypes, dtype)
+            share = self._predict(call, heads, queued, present, hard, dtype)
+        value = call.finish(share)
+        if self.training:
+            with call.computing():
+                advances = value.isfinite()
+                if self.queue_length:
+                    assert embeddings is not None
+                    enters = advances & (self.steps >= self.queue_start_step)
+                    self._enqueue(call, embeddings, self._row_counts(heads), enters)
+                self.steps = self.steps + advances
+        return value
 
     def allocate_queue(self, width: int) -> None:
         """Size an unused queue now, for a loader that fills `state_dict()`'s tensors in place."""
         if not self.queue.shape[2]:
             self.queue = self.queue.new_zeros(*self.queue.shape[:2], whole("width", width, 1))
 
-    def _check(self, inputs: Inputs) -> None:
-        super()._check(inputs)
+    def _check_state(self, inputs: Inputs) -> None:
         settings = ("hard_assignment_steps", "queue_length", "queue_start_step", "double_precision")
         for name in (*settings, "training"):
-            inputs.terms[name] = getattr(self, name)
-        if self.queue_length:
-            self._check_queue_inputs(inputs)
+            inputs.settings[name] = getattr(self, name)
         if self.steps.device != inputs.device:
             self.to(inputs.device)
-        inputs.shared["the step count"] = self.steps
+        inputs.equal_values["the step count"] = self.steps
 
-    def _check_queue_inputs(self, inputs: Inputs) -> None:
-        if inputs.given["embeddings"] is None or inputs.given["prototypes"] is None:
+    def _check_queue_inputs(
+        self, inputs: Inputs, heads: Mapping[str, Features], embeddings: Any, prototypes: Any
+    ) -> list[Tensor]:
+        """Returns each head's prototypes, if there is a queue."""
+        if not self.queue_length:
+            return []
+        if embeddings is None or prototypes is None:
             raise ValueError("a queue needs embeddings= and prototypes=. Pass both, or no queue.")
-        embeddings = inputs.matrix("embeddings", inputs.given["embeddings"])
-        heads = [inputs.tensors[name] for name in per_head("scores", inputs.given["scores"])]
-        prototypes = per_head("prototypes", inputs.given["prototypes"])
-        if len(prototypes) != len(heads):
-            raise ValueError(
-                f"pass prototypes for each of {len(heads)} heads, not {len(prototypes)}."
-            )
-        width = inputs.terms["the width"] = self.queue.shape[2] or embeddings.shape[1]
-        expected = {"embeddings": (embeddings, len(heads[0]))} | {
-            name: (x, scores.shape[1])
-            for (name, x), scores in zip(prototypes.items(), heads, strict=True)
+        inputs.matrix("embeddings", embeddings)
+        by_name, scores = per_head("prototypes", prototypes), [x.rows for x in heads.values()]
+        if len(by_name) != len(heads):
+            raise ValueError(f"pass prototypes for each of {len(heads)} heads, not {len(by_name)}.")
+        width = inputs.settings["the width"] = self.queue.shape[2] or embeddings.shape[1]
+        expected = {"embeddings": (embeddings, len(scores[0]))} | {
+            name: (x, head.shape[1])
+            for (name, x), head in zip(by_name.items(), scores, strict=True)
         }
         for name, (x, rows) in expected.items():
             if inputs.matrix(name, x).shape != (rows, width):
@@ -146,32 +163,24 @@ class SwAVLoss(SwappedPrediction):
                     f"and the queue; got {describe(x)}."
                 )
             inputs.tensors[name] = x.detach()
+        return list(by_name.values())
 
-    def _solve(self, call: Call) -> Solution:
-        dtype = torch.float64 if self.double_precision else call.zero.dtype
-        hard = self.steps < self.hard_assignment_steps if self.hard_assignment_steps else False
+    def _score_queue(
+        self, call: Call, prototypes: Sequence[Tensor], dtype: torch.dtype
+    ) -> tuple[list[Tensor] | None, Tensor | None]:
+        """Each head's scores on this rank's part of the queue, and which of its rows are filled."""
         if not self.queue.numel():
-            return self._predict(call, None, None, hard, dtype)
+            return None, None
         rank, size, length = call.peers.rank, call.peers.size, self.queue_length
         first, last = length * rank // size, length * (rank + 1) // size
         share = self.queue[:, first:last].to(dtype)
-        names = per_head("prototypes", call.inputs.given["prototypes"])
-        queued = [share @ call[name].to(dtype).T for name in names]
         present = torch.arange(first, last, device=share.device) >= length - self.queued_rows
-        return self._predict(call, queued, present, hard, dtype)
+        return [share @ x.to(dtype).T for x in prototypes], present
 
-    def _conclude(self, call: Call, value: Tensor) -> None:
-        if not self.training:
-            return
-        advances = value.isfinite()
-        if self.queue_length:
-            self._enqueue(call, advances & (self.steps >= self.queue_start_step))
-        self.steps = self.steps + advances
-
-    def _enqueue(self, call: Call, enters: Tensor) -> None:
-        crops = self._by_crop(call["embeddings"])
-        own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.zero.dtype)
-        rows = gather_rows(call.peers, own, call.counts("rows")).transpose(0, 1)
+    def _enqueue(self, call: Call, embeddings: Tensor, counts: RowCounts, enters: Tensor) -> None:
+        crops = self._by_crop(embeddings)
+        own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.dtype)
+        rows = gather_rows(call.peers, own, counts).transpose(0, 1)
         self.allocate_queue(rows.shape[2])
         queue = self.queue.to(rows.dtype)
         self.queue = torch.where(
@@ -247,30 +256,32 @@ def swav_loss(
         )
     except ValueError as error:
         refuse("swav_loss", error, group, handshake)
-    return loss._run(scores=scores, hard=hard, queue_scores=queue_scores)
+    return loss(scores, hard, queue_scores)
 
 
 class _Stateless(SwappedPrediction):
-    def _caller(self) -> str:
-        return "swav_loss"
-
-    def _check(self, inputs: Inputs) -> None:
-        scores = inputs.matrix("scores", inputs.given["scores"])
-        super()._check(inputs)
-        inputs.terms["hard"] = bool(one_of("hard", inputs.given["hard"], (True, False)))
-        queued, shape = inputs.given["queue_scores"], (len(self.crops_for_assign), scores.shape[1])
-        inputs.terms["queue_scores"] = "absent" if queued is None else "present"
-        if queued is None:
-            return
-        is_stack = isinstance(queued, Tensor) and queued.ndim == 3 and queued.dtype in FLOAT_DTYPES
-        if not is_stack or queued.shape[::2] != shape:
-            raise ValueError(
-                f"queue_scores must be a float tensor of shape [{shape[0]}, queue rows, {shape[1]}]"
-                f": assignment crops first and prototypes last; got {describe(queued)}."
+    @never_compiled
+    def forward(self, scores: Any, hard: Any, queue_scores: Any) -> Tensor:
+        call = Call(self, name="swav_loss")
+        with call.checking() as inputs:
+            heads = self._check_scores(inputs, inputs.matrix("scores", scores))
+            inputs.settings["hard"] = bool(one_of("hard", hard, (True, False)))
+            inputs.settings["queue_scores"] = "absent" if queue_scores is None else "present"
+            if queue_scores is not None:
+                self._check_queue_scores(queue_scores, scores.shape[1])
+                inputs.tensors["queue_scores"] = queue_scores.detach().to(scores.device)
+        with call.computing():
+            queued = (
+                None if queue_scores is None else [inputs.tensors["queue_scores"].to(call.dtype)]
             )
-        inputs.tensors["queue_scores"] = queued.detach().to(scores.device)
+            share = self._predict(call, heads, queued, None, bool(hard), call.dtype)
+        return call.finish(share)
 
-    def _solve(self, call: Call) -> Solution:
-        dtype, queue_scores = call.zero.dtype, call.get("queue_scores")
-        queued = None if queue_scores is None else [queue_scores.to(dtype)]
-        return self._predict(call, queued, None, bool(call.inputs.given["hard"]), dtype)
+    def _check_queue_scores(self, x: Any, prototypes: int) -> None:
+        crops = len(self.crops_for_assign)
+        is_stack = isinstance(x, Tensor) and x.ndim == 3 and x.dtype in FLOAT_DTYPES
+        if not is_stack or x.shape[::2] != (crops, prototypes):
+            raise ValueError(
+                f"queue_scores must be a float tensor of shape [{crops}, queue rows, {prototypes}]"
+                f": assignment crops first and prototypes last; got {describe(x)}."
+            )

@@ -23,6 +23,7 @@ model:
 
 loss:
   name: siglip
+  options: {exchange: bidir}
 
 optimizer:
   lr: 2e-3

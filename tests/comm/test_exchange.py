@@ -1,73 +1,124 @@
-import weakref
+import itertools
+import sys
+import traceback
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from mpcl.comm import Part, exchange, metered, open_exchange, resolve
+from mpcl.comm import RowCounts, Shard, exchange, metered, open_exchange, resolve, rows
+from tests.harness import strict
+from tests.harness.batches import every_option
 from tests.harness.ranks import run_ranks
 
 
-def tagged_block(rank, counts):
-    """Each row holds its place in the global batch."""
-    rows = torch.arange(sum(counts), dtype=torch.float64).split(counts)[rank]
-    return {"x": Part(rows[:, None].repeat(1, 2), counts), "ids": Part(rows.long(), counts)}
+def tagged_shards(rank, counts):
+    """Features and ids. Each row holds its place in the global batch."""
+    places = torch.arange(sum(counts), dtype=torch.float64).split(counts)[rank]
+    return [Shard(x, RowCounts(counts)) for x in (places[:, None].repeat(1, 2), places.long())]
 
 
 @pytest.mark.parametrize("counts", [[3, 3], [1, 0, 4], [2, 5, 1, 3], [1, 1, 0, 2, 7]])
 def test_each_row_is_seen_once_and_its_gradient_comes_home(counts):
     def work(rank):
-        block, size = tagged_block(rank, counts), len(counts)
-        for kind in ("gather", "ring", "bidir"):
-            home, seen = torch.zeros_like(block["x"].rows), []
-            for visit in open_exchange(kind, resolve(None), block).visits({"x": home}):
-                ids, start = visit.rows["ids"].tolist(), visit.starts["x"]
-                assert ids == visit.rows["x"][:, 1].tolist() == list(range(start, start + len(ids)))
-                visit.gradients["x"].add_(10**rank * (1 + visit.rows["x"]))
-                seen += ids
-            assert sorted(seen) == list(range(sum(counts)))
-            assert torch.equal(home, int("1" * size) * (1 + block["x"].rows))
+        (x, ids), size = tagged_shards(rank, counts), len(counts)
+        rows.PADDED_BYTES = 100
+        kinds = ("gather", "sliced", "ring", "bidir")
+        # Rings that compute on every hop, on some at a time, and on all at once.
+        for kind, ring_visit in itertools.product(kinds, (0, 2 * max(counts) * 40, 2**20)):
+            exchange.CPU_BUDGET = exchange.CPU_BUDGET._replace(ring_visit=ring_visit)
+            opened, seen, own = open_exchange(kind, resolve(None), [x, ids]), [], []
+            for visit in opened.visits({x: torch.ones_like(x.rows)}):
+                piece, places = visit[x], visit[ids].rows.tolist()
+                assert places == piece.rows[:, 1].tolist() and piece.start == len(seen)
+                piece.grad.add_(10**rank * (1 + piece.rows))
+                assert [int(ids.rows[k]) for k in piece.own] == places[piece.own_start :][
+                    : len(piece.own)
+                ]
+                seen, own = seen + places, own + list(piece.own)
+            order = opened.order(x)
+            assert seen == (sorted(seen) if order is None else order.tolist())
+            assert sorted(seen) == list(range(sum(counts))) and own == list(range(counts[rank]))
+            assert torch.equal(opened.take_grad(x), 1 + int("1" * size) * (1 + x.rows))
 
     run_ranks(len(counts), work)
 
 
-@pytest.mark.parametrize("kind", ["ring", "bidir"])
-def test_a_ring_holds_the_same_number_of_blocks_at_any_size(kind):
-    def work(rank, size):
-        live, most = [], 0
-        allocate = exchange._Ring._allocate
+class LiveBytes(TorchDispatchMode):
+    """The most that new tensors hold at one time. A profiler would miss frees on gloo's threads."""
 
-        def counted(*arguments):
-            nonlocal most
-            tensors = allocate(*arguments)
-            live.extend(weakref.ref(x) for x in tensors.values())
-            most = max(most, sum(ref().numel() for ref in live if ref() is not None))
-            return tensors
+    def __init__(self, existing):
+        super().__init__()
+        self.live, self.peak = {StorageWeakRef(x.untyped_storage()): 0 for x in existing}, 0
 
-        exchange._Ring._allocate = counted
-        block = {"x": Part(torch.ones(256, 16), [256] * size)}
-        for _ in open_exchange(kind, resolve(None), block).visits({"x": torch.zeros(256, 16)}):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        # Strict mode copies each message, to see that nothing touches it before the wait.
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 5)
+        is_checks_copy = any(frame.f_globals is vars(strict) for frame, _ in callers)
+        if isinstance(result, torch.Tensor) and not is_checks_copy:
+            storage = result.untyped_storage()
+            self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
+            self.live.setdefault(StorageWeakRef(storage), storage.nbytes())
+            self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def peak_bytes(kind, counts, rank):
+    """What an exchange holds at most, beyond this rank's rows and their gradient."""
+    shard = Shard(torch.ones(counts[rank], 64), RowCounts(counts))
+    grad = torch.zeros_like(shard.rows)
+    with LiveBytes([shard.rows, grad]) as memory:
+        opened = open_exchange(kind, resolve(None), [shard])
+        for _ in opened.visits({shard: grad}):
             pass
-        return most / (256 * 16)
-
-    blocks = {size: max(run_ranks(size, work, size)) for size in (5, 8)}
-    # The last, the current and the next block; the incoming, current and outgoing gradient.
-    assert blocks[5] == blocks[8] <= 6
+        opened.take_grad(shard)
+    return memory.peak
 
 
-def test_the_next_transfer_starts_before_the_visit():
+@pytest.mark.parametrize("size", [2, 3, 5, 8])
+def test_memory_stays_within_the_budget_on_any_number_of_ranks(size):
+    block, budget = 4096 * 64 * 4, 2**20
+
     def work(rank):
+        exchange.CPU_BUDGET = exchange.Budget(gather=budget, ring_visit=0)
+        for counts in ([4096] * size, [(4096, 0, 1500)[r % 3] for r in range(size)]):
+            assert peak_bytes("auto", counts, rank) <= budget < peak_bytes("gather", counts, rank)
+            # Two blocks and their gradients, and the gradient that arrives.
+            assert peak_bytes("ring", counts, rank) <= 5 * block
+            assert peak_bytes("bidir", counts, rank) <= 5 * block
+
+    run_ranks(size, work)
+
+
+def test_every_loss_in_slices_of_one_row_and_in_rings_of_single_hops():
+    def work(rank):
+        exchange.CPU_BUDGET = exchange.Budget(gather=1, ring_visit=0)
+        for batch in every_option([5, 0, 2, 7]):
+            for kind in ("auto", "ring", "bidir"):
+                batch.check(rank, exchange=kind)
+
+    run_ranks(4, work)
+
+
+@pytest.mark.parametrize(("kind", "started"), [("ring", [1, 2, 2]), ("sliced", [2, 3, 4, 4])])
+def test_the_next_transfer_starts_before_the_visit(kind, started):
+    def work(rank):
+        exchange.CPU_BUDGET = exchange.CPU_BUDGET._replace(ring_visit=0)
         with metered() as traffic:
-            visits = open_exchange("ring", resolve(None), tagged_block(rank, [2] * 3)).visits()
-            assert [traffic.operations for _ in visits] == [1, 2, 2]
+            opened = open_exchange(kind, resolve(None), tagged_shards(rank, [4] * 3)[:1])
+            assert [traffic.operations for _ in opened.visits({})] == started
 
     run_ranks(3, work)
 
 
 def test_auto_gathers_only_within_its_budget():
     def work(rank):
-        block, visit_counts = tagged_block(rank, [2, 4]), []
-        for exchange.CPU_GATHER_BUDGET_BYTES in (2 * 4 * 24, 2 * 4 * 24 - 1):
-            visit_counts.append(len(list(open_exchange("auto", resolve(None), block).visits())))
-        assert visit_counts == [1, 3]
+        shards, visits = tagged_shards(rank, [2, 4]), []
+        for budget in (2 * 4 * 40, 2 * 4 * 40 - 1):
+            exchange.CPU_BUDGET = exchange.CPU_BUDGET._replace(gather=budget)
+            visits.append(len(list(open_exchange("auto", resolve(None), shards).visits({}))))
+        assert visits == [1, 4]
 
     run_ranks(2, work)

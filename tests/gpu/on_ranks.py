@@ -30,7 +30,7 @@ def main(kind):
     size = dist.get_world_size()
     for split in ([6] * size, [(5, 0, 9)[rank % 3] for rank in range(size)]):
         for batch in every_option(split):
-            for exchange in ("gather", "ring", "bidir"):
+            for exchange in ("gather", "sliced", "ring", "bidir"):
                 for dtype in TOLERANCE:
                     check(batch, dtype, device, exchange)
     dist.destroy_process_group()

@@ -74,12 +74,12 @@ class Contract:
             )
 
     @every_dtype
-    @pytest.mark.parametrize("roles", ["owners", "matches", "dropped matches"])
+    @pytest.mark.parametrize("roles", ["labels", "matches", "dropped matches"])
     def test_each_method_does_what_the_interface_says(self, dtype, roles):
         def results(kernel, dtype, device):
-            block = trial.sample_block(roles != "owners", dtype, device)
+            block = trial.sample_block(roles != "labels", dtype, device)
             block = replace(block, drop_matches=roles == "dropped matches")
-            return trial.results(kernel, block, roles != "owners")
+            return trial.results(kernel, block, roles != "labels")
 
         found = results(choose_kernel(self.backend, self.device, dtype), dtype, self.device)
         for name, expected in results(DenseKernel, torch.float64, CPU).items():
@@ -195,10 +195,10 @@ class Contract:
         self.check(batch_of(loss, a, b, scale, -5.0), torch.float32)
 
     @every_loss
-    @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-    def test_a_non_finite_input_reaches_every_result(self, loss, poison):
+    @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+    def test_a_non_finite_input_reaches_every_result(self, loss, bad):
         a, b = pairs(12, 8)
-        a[3, 2] = poison
+        a[3, 2] = bad
         for name, x in self.run(batch_of(loss, a, b, 10.0), torch.bfloat16).items():
             assert not x.isfinite().any(), name
 

@@ -3,72 +3,82 @@
 import torch
 import torch.nn.functional as F
 
-from mpcl.kernels import ExpSums
+from mpcl.kernels import CrossEntropy, Lse, Softmax
 
 
 class DenseKernel:
     def __init__(self, features, revisited_logits=0):
         pass
 
-    def softmax_sums(self, block, rows, columns, tally):
-        logits, _, _, kept = first_pass(block, 0, tally)
-        for sums, dim in ((rows, 1), (columns, 0)):
-            if sums is not None:
-                peak = logits.where(kept, -1e300).amax(dim, keepdim=True)
-                sums.add_(ExpSums(peak.squeeze(dim), (logits - peak).exp().where(kept, 0).sum(dim)))
+    def logsumexp(self, block, rows, columns, sums):
+        logits, _, _, kept = first_pass(block, 0, sums)
+        for lse, dim in ((rows, 1), (columns, 0)):
+            if lse is not None:
+                top = logits.where(kept, -1e300).amax(dim, keepdim=True)
+                lse.add_(Lse(top.squeeze(dim), (logits - top).exp().where(kept, 0).sum(dim)))
 
-    def softmax_gradients(self, block, rows, columns, owned, match_gradient, sinks):
+    def cross_entropy(self, label_logits, kept, runs):
+        in_run = row_of(runs) == torch.arange(runs.rows)[:, None]
+        is_first = in_run & (in_run.cumsum(1) == 1)
+        exps = label_logits[:, None].exp() * in_run
+        total = exps.sum(2) + kept.sum * kept.max.exp()
+        loss = total.log() - (label_logits[:, None] * is_first).sum(2)
+        label_grad = (exps / total[..., None] - is_first.double()).sum(1)
+        return CrossEntropy(loss, label_grad, Softmax(0 * total, -total.log()))
+
+    def softmax_backward(self, block, rows, columns, label_grad, match_grad, grads):
         logits, places, matches, kept = roles(block)
-        gradient = match_gradient * matches.double()
-        for slopes, dim in ((rows, 1), (columns, 0)):
-            if slopes is not None:
-                gradient += (logits + (slopes.log_weight - slopes.peak).unsqueeze(dim)).exp()
-                gradient -= 0 if slopes.offset is None else slopes.offset.unsqueeze(dim)
-        gradient = gradient.where(kept, 0)
-        if owned is not None:
-            gradient[places >= 0] = owned[places[places >= 0]]
-        backpropagate(block, gradient, sinks)
+        grad = match_grad * matches.double()
+        for softmax, dim in ((rows, 1), (columns, 0)):
+            if softmax is not None:
+                grad += (logits + (softmax.log_weight - softmax.max).unsqueeze(dim)).exp()
+                grad -= 0 if softmax.offset is None else softmax.offset.unsqueeze(dim)
+        grad = grad.where(kept, 0)
+        if label_grad is not None:
+            grad[places >= 0] = label_grad[places[places >= 0]]
+        backpropagate(block, grad, grads)
 
-    def sigmoid(self, block, bias, tally, sinks):
-        logits, places, matches, kept = first_pass(block, bias, tally)
+    def sigmoid_loss(self, block, bias, sums, grads):
+        logits, places, matches, kept = first_pass(block, bias, sums)
         y, counts = torch.where((places >= 0) | matches, 1, -1), kept | (places >= 0)
-        gradient = -y * (-y * logits).sigmoid() * counts
-        if sinks is None:
-            gradient.zero_()
-        else:
-            backpropagate(block, gradient, sinks)
-        return torch.stack([-(F.logsigmoid(y * logits) * counts).sum(), gradient.sum()])
+        grad = -y * (-y * logits).sigmoid() * counts
+        if grads is not None:
+            backpropagate(block, grad, grads)
+        return torch.stack([-(F.logsigmoid(y * logits) * counts).sum(), grad.sum()])
+
+
+def row_of(runs):
+    return torch.arange(runs.rows).repeat_interleave(runs.length or runs.lengths)
 
 
 def roles(block):
-    """The logits, each owned entry's place among the owners (else -1), matches, kept entries."""
-    dots = block.a @ block.b.T
-    places = torch.full(dots.shape, -1)
-    for place, row in enumerate(block.owners.rows.tolist()):
-        if 0 <= block.owners.start + place < len(block.b):
-            places[row, block.owners.start + place] = place
+    """The logits, each label's column in the runs (else -1), the matches and the kept entries."""
+    dots, labels = block.a.features @ block.b.features.T, block.labels
+    places, rows = torch.full(dots.shape, -1), row_of(labels.runs)
+    for column, place in enumerate(labels.columns, labels.start):
+        places[rows[place], column] = place
     matches = torch.zeros(dots.shape, dtype=torch.bool)
     for row_ids, column_ids in block.ids:
         matches |= (row_ids[:, None] == column_ids) & (places < 0)
     kept = (places < 0) & ~(matches & block.drop_matches)
-    if block.ceiling is not None:
-        kept &= dots <= block.ceiling[:, None]
+    if block.threshold is not None:
+        kept &= dots <= block.threshold[:, None]
     return block.scale * dots, places, matches, kept
 
 
-def first_pass(block, bias, tally):
+def first_pass(block, bias, sums):
     logits, places, matches, kept = roles(block)
     logits = logits + bias
-    if block.owners.logits is not None:
-        block.owners.logits[places[places >= 0]] = logits[places >= 0]
-    distances = logits - (0 if tally.origin is None else tally.origin[:, None])
-    terms = (matches, matches * distances, kept, kept * distances, (kept * distances).T)
-    for sums, term in zip(tally, terms, strict=False):
-        if sums is not None:
-            sums += term.sum(1)
+    if block.labels.logits is not None:
+        block.labels.logits[places[places >= 0]] = logits[places >= 0]
+    shifted = logits - (0 if sums.shift is None else sums.shift[:, None])
+    terms = (matches, matches * shifted, ~kept & (places < 0), kept * shifted, (kept * shifted).T)
+    for total, term in zip(sums, terms, strict=False):
+        if total is not None:
+            total += term.sum(1)
     return logits, places, matches, kept
 
 
-def backpropagate(block, gradient, sinks):
-    sinks.a.addmm_(gradient, block.b)
-    sinks.b.addmm_(gradient.T, block.a)
+def backpropagate(block, grad, grads):
+    grads.a.addmm_(grad, block.b.features)
+    grads.b.addmm_(grad.T, block.a.features)

@@ -12,12 +12,12 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 
 class SlightlyWrongKernel(TorchKernel):
-    def sigmoid(self, block, bias, tally, sinks):
-        return super().sigmoid(block, bias + 0.02, tally, sinks)
+    def sigmoid_loss(self, block, bias, sums, grads):
+        return super().sigmoid_loss(block, bias + 0.02, sums, grads)
 
 
 class UncompilableKernel(TorchKernel):
-    def softmax_sums(self, *_):
+    def logsumexp(self, *_):
         raise RuntimeError("at 3:4\nout of resource: shared memory")
 
 
@@ -82,15 +82,15 @@ def test_auto_warns_once_and_falls_back_where_triton_raises(offer, kernel, cause
 
 def test_a_nan_fails_the_trial():
     class NanKernel(TorchKernel):
-        def sigmoid(self, *arguments):
-            return super().sigmoid(*arguments) * torch.nan
+        def sigmoid_loss(self, *arguments):
+            return super().sigmoid_loss(*arguments) * torch.nan
 
     assert "sigmoid sums" in trial.disagreement(NanKernel, CPU, torch.float32)
 
 
 def test_running_out_of_memory_is_not_held_against_triton(offer):
     class StarvedKernel(TorchKernel):
-        def sigmoid(self, *_):
+        def sigmoid_loss(self, *_):
             raise torch.OutOfMemoryError
 
     offer(StarvedKernel)

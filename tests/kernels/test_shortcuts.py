@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mpcl.kernels import Slopes, shortcuts
+from mpcl.kernels import Softmax, shortcuts
 from tests.kernels.contract import Contract, batch_of, pairs
 
 
@@ -28,26 +28,26 @@ def assert_some_taken_and_some_declined(results):
     assert 5 < sum(result is not None for result in results) < len(results) - 5
 
 
-def test_shared_sums():
-    results = [shortcuts.shared_sums(logits, torch.empty(12, 20)) for logits in tiles()]
+def test_shared_lse():
+    results = [shortcuts.shared_lse(logits, torch.empty(12, 20)) for logits in tiles()]
     assert_some_taken_and_some_declined(results)
     for logits, both in zip(tiles(), results, strict=True):
-        for dim, sums in zip((1, 0), both or (), strict=False):
-            exact = (logits.double().logsumexp(dim) - sums.peak).exp()
-            torch.testing.assert_close(sums.total.double(), exact, rtol=1e-6, atol=0)
-            assert (sums.total - 1).abs().max() < 1e-4
+        for dim, lse in zip((1, 0), both or (), strict=False):
+            exact = (logits.double().logsumexp(dim) - lse.max).exp()
+            torch.testing.assert_close(lse.sum.double(), exact, rtol=1e-6, atol=0)
+            assert (lse.sum - 1).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("log_weight", [0.0, -10.0, -30.0])
-def test_shared_slopes(log_weight):
+def test_shared_softmax(log_weight):
     results = []
     for logits in tiles():
-        rows, columns = (Slopes(x, 0 * x + log_weight) for x in (logits.amax(1), logits.amax(0)))
+        rows, columns = (Softmax(x, 0 * x + log_weight) for x in (logits.amax(1), logits.amax(0)))
         exact = sum(
-            (logits.double() - slopes.peak.unsqueeze(dim) + log_weight).exp()
-            for dim, slopes in ((1, rows), (0, columns))
+            (logits.double() - softmax.max.unsqueeze(dim) + log_weight).exp()
+            for dim, softmax in ((1, rows), (0, columns))
         )
-        results.append(shortcuts.shared_slopes(logits, rows, columns, torch.empty(12, 20)))
+        results.append(shortcuts.shared_softmax(logits, rows, columns, torch.empty(12, 20)))
         if (found := results[-1]) is not None:
             assert ((found - exact).abs().sum(1) <= 1e-6 * exact.sum(1)).all()
             assert found.min() >= torch.finfo(torch.float32).tiny
@@ -68,7 +68,7 @@ def test_shared_softplus():
 
 @pytest.mark.parametrize(
     ("loss", "name"),
-    [("ClipLoss", "shared_sums"), ("ClipLoss", "shared_slopes"), ("SigLipLoss", "shared_softplus")],
+    [("ClipLoss", "shared_lse"), ("ClipLoss", "shared_softmax"), ("SigLipLoss", "shared_softplus")],
 )
 def test_a_trained_batch_at_scale_100_takes_them(monkeypatch, loss, name):
     shortcut, results = getattr(shortcuts, name), []

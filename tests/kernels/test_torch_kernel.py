@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from mpcl.kernels import (
     ROUTES,
     Block,
-    Owners,
+    Operand,
     choose_route,
     forced_route,
     matmul,
@@ -29,23 +29,23 @@ class TestEachRoute(Contract):
             yield
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 2**30])
+@pytest.mark.parametrize("cached_bytes", [0, 2**30])
 class TestSmallTilesWithShortcuts(Contract):
     @pytest.fixture(autouse=True)
-    def shrink(self, monkeypatch, kept_bytes):
+    def shrink(self, monkeypatch, cached_bytes):
         monkeypatch.setattr(torch_kernel, "_CPU_TILE_SIDE", 28)
         monkeypatch.setattr(torch_kernel, "_SMALLEST_SHORTCUT", 0)
         monkeypatch.setattr(shortcuts, "_STRIP_BYTES", 1000)
-        monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
+        monkeypatch.setattr(torch_kernel, "_CACHED_TILES_BYTES", cached_bytes)
 
 
-def test_dropping_what_rounding_lost_would_bias_the_scale(monkeypatch):
-    exact = matmul.backpropagate_float16
+def test_dropping_the_residual_of_rounding_would_bias_the_scale(monkeypatch):
+    exact = matmul._add_half_product
 
-    def careless(gradient, unit, lost, *rest):
-        exact(gradient, unit, [0 * x for x in lost], *rest)
+    def careless(grad, narrow, scale, residual, *rest):
+        exact(grad, narrow, scale, 0 * residual, *rest)
 
-    monkeypatch.setattr(matmul, "backpropagate_float16", careless)
+    monkeypatch.setattr(matmul, "_add_half_product", careless)
     batch = untrained_batch()
     with forced_route("half"):
         found = Contract().run(batch, torch.bfloat16)["logit_scale"]
@@ -54,7 +54,7 @@ def test_dropping_what_rounding_lost_would_bias_the_scale(monkeypatch):
 
 def test_a_device_without_half_precision_products_is_noticed(monkeypatch):
     assert matmul._half_works.__wrapped__(CPU, torch.bfloat16)
-    monkeypatch.setattr(matmul, "_half_product", lambda x, _: torch.mm(x, x.float()))
+    monkeypatch.setattr(matmul, "half_product", lambda x, _: torch.mm(x, x.float()))
     assert not matmul._half_works.__wrapped__(CPU, torch.bfloat16)
     monkeypatch.setattr(matmul, "_half_works", lambda *_: False)
     assert choose_route(torch.device("cuda"), torch.bfloat16).name == "mm"
@@ -91,9 +91,9 @@ def test_a_torch_without_the_private_operator_falls_back(monkeypatch):
         assert choose_route(CPU, torch.float32).name == "mm"
 
 
-@pytest.mark.parametrize(("kept_bytes", "products"), [(4 * 40 * 40, 1), (4 * 40 * 40 - 1, 2)])
-def test_tiles_that_fit_the_budget_are_not_computed_again(monkeypatch, kept_bytes, products):
-    monkeypatch.setattr(torch_kernel, "_KEPT_TILES_BYTES", kept_bytes)
+@pytest.mark.parametrize(("cached_bytes", "products"), [(4 * 40 * 40, 1), (4 * 40 * 40 - 1, 2)])
+def test_tiles_that_fit_the_budget_are_not_computed_again(monkeypatch, cached_bytes, products):
+    monkeypatch.setattr(torch_kernel, "_CACHED_TILES_BYTES", cached_bytes)
     batch = make_batch("ClipLoss", [40], width=8)
     with forced_route("mm"), FlopCounterMode(display=False) as counter:
         batch.call(batch.local(0, torch.float32))
@@ -103,8 +103,8 @@ def test_tiles_that_fit_the_budget_are_not_computed_again(monkeypatch, kept_byte
 @pytest.mark.parametrize("m", [0, 1, 5, 16, 17, 100])
 @pytest.mark.parametrize("n", [0, 1, 5, 16, 17, 100])
 def test_tiles_cover_a_block_once_within_their_area(m, n):
-    block = Block(torch.empty(m, 1), torch.empty(n, 1), torch.ones(()), Owners(0, torch.empty(0)))
+    block = Block(Operand(torch.empty(m, 1)), Operand(torch.empty(n, 1)), torch.ones(()), None)
     visits = torch.zeros(m, n)
-    for rows, columns in block.tiles(16):
+    for rows, columns in block.tiles(16, 4):
         assert 0 < visits[rows, columns].add_(1).numel() <= 16 * 16
     assert (visits == 1).all()

@@ -12,8 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
-from mpcl.kernels import trial, triton_kernel
-from mpcl.kernels.triton_program import tile_program
+from mpcl.kernels import trial, triton_configs, triton_kernel
+from mpcl.kernels.triton_tile import tile_program
 
 
 class Build(NamedTuple):
@@ -39,33 +39,57 @@ class CompileOnlyDriver:
         return GPUTarget("cuda", self.architecture, 32)
 
 
-def launches(work):
-    """The arguments of each launch that `work` makes. Nothing runs."""
+class Launch(NamedTuple):
+    program: object
+    args: tuple
+    kwargs: dict
+
+
+def launches(work, architecture=90):
+    """Each launch that `work` would make on that GPU. Nothing runs."""
     made = []
-    with mock.patch.object(triton_kernel, "_launch", lambda _, arguments: made.append(arguments)):
+
+    def record(program, grid, *args, **kwargs):
+        made.append(Launch(program, args, kwargs))
+
+    with (
+        mock.patch.object(triton_kernel, "_launch", record),
+        mock.patch.object(triton_configs, "generation", lambda _: architecture // 10),
+    ):
         work()
     return made
 
 
-def shipped_launches(dtype):
-    """One launch of each configuration, by its epilogue and whether it is the general one."""
+def shipped_launches(dtype, architecture):
+    """One launch of each small program, and of each configuration of the tile's."""
 
     def work():
-        for is_general in (False, True):
-            block = trial.sample_block(is_general, dtype, torch.device("cpu"))
-            trial.results(triton_kernel.TritonKernel, block, is_general)
+        for candidate in range(triton_configs.MOST_CANDIDATES):
+            for is_general in (False, True):
+                block = trial.sample_block(is_general, dtype, torch.device("cpu"))
+                with triton_configs.forced_candidate(candidate):
+                    trial.results(triton_kernel.TritonKernel, block, is_general)
 
-    return {(launch["EPILOGUE"], launch["GENERAL"]): launch for launch in launches(work)}
+    def key(launch):
+        if launch.program is not tile_program:
+            return launch.program.__name__
+        return tuple(
+            launch.kwargs[x] for x in ("EPILOGUE", "GENERAL", *triton_configs.Config._fields)
+        )
+
+    return {key(launch): launch for launch in launches(work, architecture)}
 
 
-def compiled(arguments, architecture):
+def compiled(launch, architecture):
     """Through Triton's own launch path, so with the specialisation that a GPU would get."""
     with mock.patch.object(triton.runtime.driver, "_active", CompileOnlyDriver(architecture)):
-        return tile_program.warmup(grid=(1,), **arguments)
+        return launch.program.warmup(
+            *launch.args, grid=(1,), **launch.kwargs, **triton_kernel.COMPILE_OPTIONS
+        )
 
 
-def build(arguments, architecture):
-    kernel = compiled(arguments, architecture)
+def build(launch, architecture):
+    kernel = compiled(launch, architecture)
     ptx = kernel.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder) / "kernel.ptx"

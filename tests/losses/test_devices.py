@@ -9,42 +9,32 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import mpcl
-from mpcl.comm import Peers, wire
 from tests.harness.batches import every_option, gradients
+from tests.harness.fake_group import fake_group
 
 
 class OneDevice(TorchDispatchMode):
     """Fails an operation on tensors of two devices, even where a 0-dim CPU tensor would do."""
 
+    def __init__(self, only=None):
+        super().__init__()
+        self.only = {torch.device(only)} if only else set()
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         devices = {x.device for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)}
-        assert len(devices) <= 1, f"{operation} mixes {devices}"
+        assert len(devices | self.only) <= 1, f"{operation} mixes {devices}"
         return operation(*args, **(kwargs or {}))
 
 
 @pytest.fixture(params=[1, 3], ids=["alone", "rank 1 of 3"])
-def common(request, monkeypatch):
+def common(request):
     """Options that put a loss in a group whose messages are checked and go nowhere."""
-    if request.param == 1:
-        return {"handshake": False}
-
-    def carried(*tensors):
-        assert all(x.is_meta for x in tensors)
-
-    def start_hop(peers, sends, receives):
-        carried(*(x for x, _ in (*sends, *receives)))
-        return wire.Pending(peers, (), ())
-
-    monkeypatch.setattr(mpcl.losses.base, "resolve", lambda *_: Peers(None, 1, 3))
-    monkeypatch.setattr(wire, "start_hop", start_hop)
-    monkeypatch.setattr(wire, "gather", lambda _, x: carried(x) or torch.stack([x] * 3))
-    monkeypatch.setattr(wire, "sum_scatter", lambda _, x: carried(x) or x[1])
-    monkeypatch.setattr(wire, "_all_reduce", lambda _, x, operation: carried(x) or x)
-    return {"handshake": False}
+    with fake_group(request.param, rank=request.param // 2):
+        yield {"handshake": False}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("exchange", ["gather", "bidir"])
+@pytest.mark.parametrize("exchange", ["gather", "sliced", "bidir"])
 def test_every_loss(common, exchange, dtype):
     for batch in every_option([6]):
         arguments = batch.local(0, dtype, device="meta")
@@ -64,6 +54,14 @@ def test_numbers_and_ids_on_the_host(common):
             mpcl.image_text_contrastive_loss(x, x, 0.07, **common),
         ]
         assert all(value.is_meta for value in values)
+
+
+def test_a_call_on_the_device_alone_makes_no_tensor_on_the_host(common):
+    """A CUDA graph cannot capture a copy from pageable memory."""
+    for batch in every_option([6]):
+        arguments = batch.local(0, torch.bfloat16, device="meta")
+        with OneDevice(only="meta"):
+            gradients(batch.call(arguments, **common), arguments)
 
 
 def test_swav_moves_its_state_and_never_reads_it(common):

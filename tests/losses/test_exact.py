@@ -7,7 +7,7 @@ import torch.distributed as dist
 from tests.harness.batches import every_option, make_batch
 from tests.harness.ranks import run_ranks
 
-EXCHANGES = ("gather", "ring", "bidir", "auto")
+EXCHANGES = ("gather", "sliced", "ring", "bidir", "auto")
 SPLITS = {
     1: [[7], [1], [0]],
     2: [[3, 3], [4, 2], [4, 0], [0, 0]],

@@ -128,8 +128,8 @@ def test_an_invalid_option(options, message):
 def test_a_value_checked_on_the_device_reaches_every_rank():
     def work(rank):
         # As for counts on a GPU, which are not read before the handshake.
-        mpcl.losses.inputs.Inputs.rule_out = lambda self, wrong, text: self.suspicions.update(
-            {text: wrong}
+        mpcl.losses.common.inputs.Inputs.check_values = lambda self, wrong, text: (
+            self.deferred_checks.update({text: wrong})
         )
         with pytest.raises(mpcl.RankMismatchError, match="rank 1: passage_counts must each"):
             retrieval(passage_counts=[1, 1] if rank else None)

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import mpcl
-from tests.harness.batches import DENSE, SCALARS, every_option, gradients
+from tests.harness.batches import DENSE, LEARNABLE, SCALARS, every_option, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 
@@ -12,7 +12,7 @@ DIMS, WEIGHTS = (2, 4), (0.5, 2.0)
 
 def dense(batch):
     arguments, value = dict(batch.arguments), 0
-    arguments |= {n: x.clone().requires_grad_() for n, x in list(arguments.items())[:3]}
+    arguments |= {n: x.clone().requires_grad_() for n, x in arguments.items() if n in LEARNABLE}
     for dim, weight in zip(DIMS, WEIGHTS, strict=True):
         prefixes = {name: F.normalize(x[:, :dim]) for name, x in list(arguments.items())[:2]}
         value += weight * DENSE[batch.loss](**arguments | prefixes, **batch.options)
@@ -24,7 +24,7 @@ def test_the_weighted_sum_over_renormalised_prefixes(split):
     def work(rank):
         for batch in filter(lambda batch: batch.loss != "swav_loss", every_option(split)):
             expected, expected_gradients = dense(batch)
-            for exchange in ("gather", "ring", "bidir"):
+            for exchange in ("gather", "sliced", "ring", "bidir"):
                 inner = getattr(mpcl, batch.loss)(**batch.options, exchange=exchange)
                 arguments = batch.local(rank)
                 value = mpcl.MatryoshkaLoss(inner, DIMS, WEIGHTS)(**arguments)
@@ -35,6 +35,20 @@ def test_the_weighted_sum_over_renormalised_prefixes(split):
                     assert_equal(found[name], factor * batch.share(name, whole, rank), 1e-10)
 
     run_ranks(len(split), work)
+
+
+def test_a_subclass_with_its_own_forward_sees_each_prefix():
+    class Doubled(mpcl.ClipLoss):
+        def forward(self, image_features, text_features, logit_scale):
+            return 2 * super().forward(image_features, text_features, logit_scale)
+
+    def work(rank):
+        batch, loss = make_batch("ClipLoss", [2, 3]), mpcl.MatryoshkaLoss(Doubled(), DIMS, WEIGHTS)
+        assert_equal(loss(**batch.local(rank)), 2 * dense(batch)[0], 1e-10)
+        with pytest.raises(mpcl.RankMismatchError, match="rank 1: the features have width 3"):
+            loss(*[torch.ones(2, 4 - rank)] * 2, 1.0)
+
+    run_ranks(2, work)
 
 
 def test_default_weights_half_precision_and_stats():

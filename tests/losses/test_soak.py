@@ -24,7 +24,7 @@ def test_2000_steps_with_changing_batches_and_delays_stay_exact_in_flat_memory()
             batch = shared.choice(every_option(split, seed=step, width=16))
             # Now and then long enough that the others sign the store.
             time.sleep(1.2 if own.random() < 0.001 else own.random() * 0.003)
-            batch.check(rank, exchange=shared.choice(["gather", "ring", "bidir"]))
+            batch.check(rank, exchange=shared.choice(["gather", "sliced", "ring", "bidir"]))
             if step in (499, 1999):
                 tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
                 usage.append((resident_bytes(), tensors))

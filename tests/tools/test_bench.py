@@ -63,7 +63,7 @@ def test_every_loss_beside_its_peers(tmp_path, capsys):
 
 
 def test_a_wrong_result_is_not_timed_and_fails_the_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(TorchKernel, "_backpropagate", lambda *_: None)
+    monkeypatch.setattr(TorchKernel, "softmax_backward", lambda *_: None)
     status, results = bench(tmp_path, "--losses", "clip", "--only", "mpcl", "dense")
     assert status == 1 and "wrong" in capsys.readouterr().out
     assert "seconds" not in results["clip", "mpcl"] and "seconds" in results["clip", "dense"]
@@ -116,7 +116,7 @@ def test_two_ranks_report_each_exchange_and_its_traffic(tmp_path):
     results = read(tmp_path)
     assert all(record["ranks"] == 2 and not record["problem"] for record in results.values())
     assert results["siglip", "open_clip bidir"]["error"] < 1e-5
-    for exchange in ("gather", "ring", "bidir"):
+    for exchange in ("gather", "sliced", "ring", "bidir"):
         record = results["siglip", f"mpcl {exchange}"]
         # A block goes out and a gradient comes back. The rest is the handshake and a few scalars.
         assert 0 < record["bytes_sent"] - 2 * 12 * 32 * 4 < 1024 and record["seconds_waited"] > 0

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 from megatron.core.parallel_state import RankGenerator
 
-from mpcl.comm import exchange, wire
+from mpcl.comm import gather, ring, wire
 from mpcl.tools.check import data_parallel_ranks
 from mpcl.tools.cli import main
 from tests.harness.ranks import rank_outcomes, run_ranks
@@ -59,32 +59,25 @@ def tamper_with_hops(change):
 
 def test_sound_ranks_pass_on_the_world_and_on_their_groups():
     codes, table = check(6, "--tp", "2")
-    assert codes == (0,) * 6 and "All 58 checks passed" in table
+    assert codes == (0,) * 6 and "All 72 checks passed" in table
     assert "2 data-parallel groups of 3 rank(s), such as [0, 2, 4]" in table
     assert re.search(r"^data-parallel +exchange bidir +0 +0 +\d+\.\d\d  ok$", table, re.MULTILINE)
 
 
 def test_a_ring_that_loses_gradients_fails():
     def plant(rank):
-        combine = exchange._Ring._combine
-
-        def lose_gradients(self, arrived, made, homes):
-            return combine(
-                self, {p: x for p, x in arrived.items() if not p.is_gradient}, made, homes
-            )
-
         if rank == 2:
-            exchange._Ring._combine = lose_gradients
+            ring._Buffers.add_arrived_grad = lambda *_: None
 
     codes, table = check(3, plant=plant)
     failed = {name for _, name in failures(table)}
-    assert codes == (1, 1, 1) and "14 of 29 checks FAILED" in table
+    assert codes == (1, 1, 1) and "14 of 36 checks FAILED" in table
     assert all("ring" in name or " bidir" in name for name in failed)
 
 
 def test_a_gather_that_keeps_only_its_own_gradient_fails():
     def plant(rank):
-        exchange.sum_rows_home = lambda peers, rows, counts: rows.split(list(counts))[peers.rank]
+        gather.reduce_scatter_rows = lambda peers, rows, counts: rows[counts.span(peers.rank)]
 
     codes, table = check(2, plant=plant)
     failed = {name for _, name in failures(table)}
@@ -183,7 +176,7 @@ def test_under_torchrun_with_torch_alone(tmp_path):
         env=environment | {"PYTHON_EXEC": str(wrapper)},
         text=True,
     )
-    assert "All 29 checks passed" in output
+    assert "All 36 checks passed" in output
 
 
 @pytest.mark.slow
@@ -194,4 +187,4 @@ def test_under_the_deepspeed_runner():
     output = subprocess.check_output(
         [*runner, "--hostfile", os.devnull, "--module", "mpcl", "check", "--pp", "2"], text=True
     )
-    assert "2 data-parallel groups of 1 rank(s)" in output and "All 29 checks passed" in output
+    assert "2 data-parallel groups of 1 rank(s)" in output and "All 36 checks passed" in output

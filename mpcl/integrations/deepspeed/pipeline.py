@@ -81,7 +81,7 @@ class PipelineLoss:
     def _run(
         self, engine: PipelineEngine, source: Any, count: int, training: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The last stage's value and figures, on every stage."""
+        """The last stage's value and stats, on every stage."""
         stage = Stage(engine, source, count, self._arguments, lambda: self._check(engine, training))
         options: Any = {"keep": self._keep, "replay_tolerance": self._tolerance}
         step = Step(stage, self._loss, training=training, **options)
@@ -94,9 +94,9 @@ class PipelineLoss:
         if engine.is_last_stage():
             results = torch.stack([x.double() for x in (step.value, *step.stats.values())]).tolist()
         peers = resolve(engine.grid.get_pipe_parallel_group(), step.objective.timeout)
-        names, results = gather_objects(peers, (list(step.stats), results))[-1]
-        value, *figures = torch.tensor(results, device=engine.device)
-        stats = dict(zip(names, figures, strict=True))
+        names, results = gather_objects(peers, (list(step.stats), results), engine.device)[-1]
+        value, *numbers = torch.tensor(results, device=engine.device)
+        stats = dict(zip(names, numbers, strict=True))
         if step.objective.spec is not None:
             step.objective.spec.stats = stats
         return value, stats

@@ -90,7 +90,9 @@ class OrderedReduction:
             places = {parameter: place for place, parameter in enumerate(self._reached)}
             peers = resolve(self._engine.data_parallel_group)
             own = [places.get(parameter, -1) for parameter in self._order]
-            latest = all_max(peers, torch.tensor(own, device=peers.device())).tolist()
+            latest = all_max(
+                peers, torch.tensor(own, device=peers.device(self._engine.device))
+            ).tolist()
             ranked = sorted(range(len(own)), key=lambda i: (latest[i] < 0, latest[i]))
             _orders[self._engine] = [self._order[i] for i in ranked]
 

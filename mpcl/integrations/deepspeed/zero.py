@@ -82,8 +82,8 @@ class _Zero(EngineView, ChunkEngine):
             # DeepSpeed's monitor logs the sum of what it is given.
             engine.backward(surrogate + step.value if is_last else surrogate)
 
-    def finish(self, figures: Any) -> None:
-        super().finish(figures)
+    def finish(self, numbers: Any) -> None:
+        super().finish(numbers)
         if self._reduction:
             self._reduction.learn_order()
 

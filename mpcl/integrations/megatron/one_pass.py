@@ -29,9 +29,9 @@ def microbatch_loss_func(
     Objective(loss)  # refuses a bad loss now
 
     def loss_func(output: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        value, figures = one_microbatch(loss, output, counts_tokens=True)
+        value, stats = one_microbatch(loss, output, counts_tokens=True)
         # With a count of 1, Megatron takes the mean over microbatches and ranks in either mode.
-        return value, torch.ones((), dtype=torch.int), figures
+        return value, torch.ones((), dtype=torch.int), stats
 
     return loss_func
 
@@ -42,7 +42,7 @@ def one_microbatch(
     """The loss over the data-parallel group, which may be scaled in place, and what to log.
 
     Args:
-        counts_tokens: the loss_func returns `(loss, count, figures)`, not `(loss, figures)`.
+        counts_tokens: the loss_func returns `(loss, count, stats)`, not `(loss, stats)`.
     """
     schedule = _running_schedule()
     training = torch.is_grad_enabled() and not schedule.get("forward_only")
@@ -75,9 +75,9 @@ def one_microbatch(
     if faults.error:
         raise faults.error
     assert value is not None
-    figures = objective.figures(value, [outputs[0].arguments.get(REPORT, {})])
+    stats = objective.stats(value, [outputs[0].arguments.get(REPORT, {})])
     surrogate = value.detach() + factor * (value - value.detach()) if factor != 1 else value.clone()
-    return surrogate, logged(value, figures)
+    return surrogate, logged(value, stats)
 
 
 def _running_schedule() -> dict[str, Any]:

@@ -30,7 +30,7 @@ from mpcl.integrations.megatron.buckets import reducing_in_order
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.rerun import undo_if_rerun
 from mpcl.integrations.megatron.stage import Part, blank_message
-from mpcl.losses.options import whole
+from mpcl.losses.common.options import whole
 
 Results = list[dict[str, Tensor]]
 

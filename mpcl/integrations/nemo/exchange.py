@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mpcl.comm import GroupLike, Route, never_compiled, resolve, swap
+from mpcl.comm import GroupLike, Transfer, never_compiled, resolve, swap
 
 
 @torch.no_grad()
@@ -62,5 +62,5 @@ def _hop(group: GroupLike, messages: Sequence[tuple[int, int, Tensor]]) -> tuple
             f"rank {min(outside)} is not in the group, which holds {peers.name(places.values())}. "
             "Pass global ranks: torch.distributed.get_global_rank(group, rank)."
         )
-    routes = [Route(places[to], places[source], x.shape) for to, source, x in messages]
-    return swap(peers, routes, [x for *_, x in messages])
+    transfers = [Transfer(places[to], places[source], x.shape) for to, source, x in messages]
+    return swap(peers, transfers, [x for *_, x in messages])

@@ -12,9 +12,9 @@ from mpcl.cache.chunks import Outputs, check_outputs
 from mpcl.comm import all_gather
 from mpcl.extras import MissingExtraError
 from mpcl.integrations.megatron import global_batch_schedule
-from mpcl.integrations.nemo.losses import loss_and_figures
+from mpcl.integrations.nemo.losses import loss_and_stats
 from mpcl.losses import clip, siglip
-from mpcl.losses.base import Loss
+from mpcl.losses.common.base import Loss
 
 try:
     from lightning.pytorch import Callback
@@ -34,13 +34,13 @@ class _Reduction(MegatronLossReduction):
         self.loss = loss
 
     def forward(self, batch: Any, forward_out: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        value, figures = loss_and_figures(self.loss, forward_out)
-        return value, _as_nemos(figures)
+        value, stats = loss_and_stats(self.loss, forward_out)
+        return value, _as_nemos(stats)
 
     def reduce(self, losses_reduced_per_micro_batch: Sequence[Mapping[str, Tensor]]) -> Tensor:
         if not losses_reduced_per_micro_batch:
             return torch.zeros((), device=torch.cuda.current_device())
-        return torch.cat([figures["avg"] for figures in losses_reduced_per_micro_batch]).mean()
+        return torch.cat([stats["avg"] for stats in losses_reduced_per_micro_batch]).mean()
 
 
 class ClipMegatronLoss(_Reduction):
@@ -132,5 +132,5 @@ def _from_the_last_stage(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _as_nemos(figures: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {"avg" if name == "loss" else name: figure for name, figure in figures.items()}
+def _as_nemos(stats: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {"avg" if name == "loss" else name: stat for name, stat in stats.items()}

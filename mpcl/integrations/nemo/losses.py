@@ -13,7 +13,7 @@ from mpcl.comm import GroupLike, engine_group
 from mpcl.integrations.megatron.groups import data_parallel_group
 from mpcl.integrations.megatron.one_pass import one_microbatch
 from mpcl.losses import clip, siglip
-from mpcl.losses.base import Loss
+from mpcl.losses.common.base import Loss
 
 
 class ClipLoss(nn.Module):
@@ -28,7 +28,7 @@ class ClipLoss(nn.Module):
         self.cache_labels = cache_labels
 
     def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        return loss_and_figures(self.loss, output_tensor)
+        return loss_and_stats(self.loss, output_tensor)
 
 
 class SigLipLoss(nn.Module):
@@ -61,11 +61,11 @@ class SigLipLoss(nn.Module):
                 f"world_size is {self.world_size}, but the data-parallel group has {size} ranks. "
                 "Pass the ranks that share a batch as group=."
             )
-        value, figures = loss_and_figures(self.loss, output_tensor)
-        return value, {"loss": figures["loss"][0]}
+        value, stats = loss_and_stats(self.loss, output_tensor)
+        return value, {"loss": stats["loss"][0]}
 
 
-def loss_and_figures(loss: Loss, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def loss_and_stats(loss: Loss, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
     """NeMo's two-item form of a loss_func. A dict by name may stand for the tuple."""
     if not isinstance(output, Mapping):
         images, texts, *scalars = output

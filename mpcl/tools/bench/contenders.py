@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcl.comm import EXCHANGES, Peers
-from mpcl.kernels import Sinks, choose_route, compute_dtype
+from mpcl.kernels import Grads, Operand, choose_route, compute_dtype
 from mpcl.tools.bench import libraries
 from mpcl.tools.bench.cases import FEATURES, SWAV, Arguments, Case
 
@@ -126,13 +126,16 @@ def _three_matmuls(own: Arguments, everyone: Arguments) -> Step:
     route = choose_route(a.device, a.dtype if a.is_cpu else torch.float64)
     a_tiles, b_tiles = a.split(side), b.split(side)
     logits = a.new_zeros(len(a_tiles[0]) * len(b_tiles[0]))
-    a_sink, b_sink = torch.zeros_like(a_tiles[0]), torch.zeros_like(b_tiles[0])
+    grad_a, grad_b, whole = torch.zeros_like(a_tiles[0]), torch.zeros_like(b_tiles[0]), slice(None)
 
     def step() -> None:
         for rows in a_tiles:
             for columns in b_tiles:
                 out = logits[: len(rows) * len(columns)].view(len(rows), -1)
-                sinks = Sinks(a_sink[: len(rows)], b_sink[: len(columns)])
-                route.backpropagate(route.dots(rows, columns, out), rows, columns, sinks)
+                dots, grads = (
+                    route.dots(rows, columns, out),
+                    Grads(grad_a[: len(rows)], grad_b[: len(columns)]),
+                )
+                route.backpropagate(dots, Operand(rows), Operand(columns), whole, whole, grads)
 
     return step

@@ -121,7 +121,7 @@ _LOSSES: list[tuple[str, Callable[[torch.dtype, Bench], Pairs]]] = [
     *(
         (f"{name} {exchange}", partial(run, exchange))
         for name, run in (("CLIP", _clip), ("SigLIP", _siglip), ("retrieval", _retrieval))
-        for exchange in ("gather", "ring", "bidir")
+        for exchange in ("gather", "sliced", "ring", "bidir")
     ),
     ("Matryoshka", _matryoshka),
     ("SwAV", _swav),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import mpcl
-from mpcl.comm import EXCHANGES, Part, all_max, all_sum, open_exchange
+from mpcl.comm import EXCHANGES, RowCounts, Shard, all_max, all_sum, open_exchange
 from mpcl.tools.check.probe import Bench, Pairs, Probe
 
 _WIDTH = 1024
@@ -78,14 +78,17 @@ def _exchange(kind: str, bench: Bench) -> Pairs:
     """Each row must come by once, and every rank's term of its gradient must get home."""
     whole, counts = _payload(bench)
     own = bench.own(whole, counts)
-    seen, gradient = torch.zeros_like(whole), torch.zeros_like(own)
+    shard, seen = Shard(own, RowCounts(counts)), torch.zeros_like(whole)
     with bench.timed():
-        exchange = open_exchange(kind, bench.peers, {"x": Part(own, counts)})
-        for visit in exchange.visits({"x": gradient}):
-            rows, start = visit.rows["x"], visit.starts["x"]
+        exchange = open_exchange(kind, bench.peers, [shard])
+        for visit in exchange.visits({shard: None}):
+            rows, grad, start, *_ = visit[shard]
+            assert grad is not None
             seen[start : start + len(rows)] += rows
-            visit.gradients["x"].add_(rows, alpha=_weight(bench.peers.rank))
-    return [(seen, whole), (gradient, own * _total_weight(bench))]
+            grad.add_(rows, alpha=_weight(bench.peers.rank))
+        grad = exchange.take_grad(shard)
+    order = exchange.order(shard)
+    return [(seen, whole if order is None else whole[order]), (grad, own * _total_weight(bench))]
 
 
 _timed = partial(Probe, limit=0, runs=2)

@@ -10,8 +10,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-# Small enough that a chunk's passes run in a core's cache.
-_CPU_CHUNK_ELEMENTS = 2**17
+# A CPU works on a strip of rows at a time, small enough to stay in a core's cache.
+_CPU_STRIP_ELEMENTS = 2**17
 _HUGE_PAGES_FROM_BYTES = 2**23
 # Without a shift, exponentials must neither overflow nor cancel much in the loss.
 _LARGEST_LOG_SUM, _LARGEST_CANCELLATION = 40.0, 8.0
@@ -47,7 +47,7 @@ def swapped_cross_entropy(
     for crop in assigned_crops:
         counts[crop] -= 1
 
-    def chunk(span: slice, shifted: bool) -> tuple[Tensor, Tensor]:
+    def strip(span: slice, shifted: bool) -> tuple[Tensor, Tensor]:
         """Each crop's Σ -target · logit [C], and each row's log Σ exp(logit) [C, rows]."""
         every_target = assignments[:, span].sum(0).neg_()
         linear, sums = [], []
@@ -66,11 +66,11 @@ def swapped_cross_entropy(
                 torch.addcmul(minus_target, out, (counts[crop] / sums[-1])[:, None], out=out)
         return torch.stack(linear), torch.stack(sums).log_()
 
-    height = max(_CPU_CHUNK_ELEMENTS // prototypes if scores.is_cpu else rows, 1)
-    # The check on leaving out the shift reads the host, so only a CPU tries it.
+    height = max(_CPU_STRIP_ELEMENTS // prototypes if scores.is_cpu else rows, 1)
+    # Skipping the subtraction of the row max needs a check on the host, so only a CPU tries it.
     top, shifted, terms = 0, not scores.is_cpu, [assignments.new_zeros(())]
     while top < rows:
-        linear, log_sums = chunk(slice(top, top + height), shifted)
+        linear, log_sums = strip(slice(top, top + height), shifted)
         term = (linear + counts * log_sums.sum(1)).sum()
         if shifted or _is_accurate(term, linear, log_sums):
             terms.append(term)

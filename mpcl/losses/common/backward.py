@@ -8,24 +8,30 @@ from torch import Tensor
 
 
 class Gradient(NamedTuple):
-    """The gradient of `of` is `values * factor`. `values` is given away: backward overwrites it."""
+    """The gradient of `of` is `values * factor`, or without `values` the 0-dim `factor` alone.
+
+    Backward may overwrite `values`.
+    """
 
     of: Tensor
-    values: Tensor
+    values: Tensor | None
     factor: Tensor
 
 
 def with_gradients(value: Tensor, gradients: Sequence[Gradient]) -> Tensor:
-    """A fresh copy of the 0-dim `value` whose backward yields `gradients`."""
-    return _KnownGradients.apply(value, list(gradients), *(gradient.of for gradient in gradients))
+    """Puts `value`, a new 0-dim tensor, in the graph. Its backward yields `gradients`."""
+    sources = [gradient.of for gradient in gradients]
+    return _KnownGradients.apply((value, list(gradients)), *sources)
 
 
 class _KnownGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Gradient], *_: Tensor) -> Tensor:
-        # Not `save_for_backward`: checkpointing would recompute the loss, and so communicate.
-        ctx.gradients = gradients
-        return value.clone()
+    def forward(ctx: Any, known: tuple[Tensor, list[Gradient]], *_: Tensor) -> Tensor:
+        # The value comes in a tuple: autograd would turn a returned input into a view, which the
+        # caller could not scale in place. And the gradients are not in `save_for_backward`,
+        # because checkpointing would then recompute the loss, and so communicate.
+        value, ctx.gradients = known
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -38,17 +44,24 @@ class _KnownGradients(torch.autograd.Function):
         retained = torch._C._autograd._get_current_graph_task_keep_graph()
         if not retained:
             ctx.gradients = None
+        # Gradients that share a factor share its product too, which saves a launch.
+        factors = {id(factor): factor for _, _, factor in gradients}
+        factors = {key: factor * upstream.detach() for key, factor in factors.items()}
         results = []
         for x, values, factor in gradients:
-            with torch.no_grad():
+            result = factors[id(factor)]
+            if values is not None:
                 # Scale before narrowing: a float16 gradient needs its loss scale not to underflow.
-                scaled = torch.mul(values, factor * upstream, out=None if retained else values)
-                result = scaled.to(x.device, x.dtype)
-                result = result if result.shape == x.shape else result.reshape(x.shape)
+                out = None if retained else values
+                if values.dtype != x.dtype and not values.is_cpu:  # a GPU does both in one pass
+                    out = torch.empty_like(values, dtype=x.dtype)
+                result = torch.mul(values.detach(), result, out=out)
+            result = result.to(x.device, x.dtype)
+            result = result if result.shape == x.shape else result.reshape(x.shape)
             if torch.is_grad_enabled():
                 result = _NoSecondDerivative.apply(result, x, upstream)
             results.append(result)
-        return None, None, *results
+        return None, *results
 
 
 class _NoSecondDerivative(torch.autograd.Function):

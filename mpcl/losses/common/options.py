@@ -49,7 +49,7 @@ class Options:
         # Lets a model that holds a loss be copied, though a process group cannot be.
         return self
 
-    def terms(self) -> dict[str, object]:
+    def settings(self) -> dict[str, object]:
         """The options that all ranks must share."""
         shared = ("exchange", "grad_reduction", "on_nonfinite", "stats")
         dumps = "unset" if self.dump_dir is None else "set"

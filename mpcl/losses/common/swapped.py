@@ -3,18 +3,20 @@
 Shapes: C crops, A assignment crops, B rows on this rank, K prototypes in a head.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mpcl.losses.base import Arguments, GlobalLoss
-from mpcl.losses.call import Call, Solution
-from mpcl.losses.cross_entropy import large_empty, swapped_cross_entropy
-from mpcl.losses.inputs import Inputs, describe
-from mpcl.losses.options import Options, positive, whole
-from mpcl.losses.sinkhorn import sinkhorn
+from mpcl.comm import RowCounts
+from mpcl.kernels import large_empty, swapped_cross_entropy
+from mpcl.losses.common.base import Arguments, Loss
+from mpcl.losses.common.call import Call, Share
+from mpcl.losses.common.inputs import Features, Inputs, describe
+from mpcl.losses.common.nonfinite import nan_unless_finite
+from mpcl.losses.common.options import Options, positive, whole
+from mpcl.losses.common.sinkhorn import sinkhorn
 
 
 def per_head(name: str, value: Any) -> dict[str, Any]:
@@ -24,7 +26,7 @@ def per_head(name: str, value: Any) -> dict[str, Any]:
     return {name: value}
 
 
-class SwappedPrediction(GlobalLoss):
+class SwappedPrediction(Loss):
     positional = ("scores",)
     constant = ("prototypes",)
 
@@ -53,7 +55,7 @@ class SwappedPrediction(GlobalLoss):
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         for arguments in microbatches:
             if "scores" in arguments:
-                self._check_scores(Inputs(arguments))
+                self._check_scores(Inputs(), arguments["scores"])
         return super().merge(microbatches)
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
@@ -61,27 +63,30 @@ class SwappedPrediction(GlobalLoss):
             return [self._merge(name, head) for head in zip(*parts, strict=True)]
         return torch.cat([self._by_crop(part) for part in parts], dim=1).flatten(0, 1)
 
-    def _check(self, inputs: Inputs) -> None:
-        self._check_scores(inputs)
-        for name in ("num_crops", "crops_for_assign", "temperature", "epsilon", "sinkhorn_iters"):
-            inputs.terms[name] = getattr(self, name)
-
-    def _check_scores(self, inputs: Inputs) -> None:
-        heads = per_head("scores", inputs.given["scores"])
+    def _check_scores(self, inputs: Inputs, scores: Any) -> dict[str, Features]:
+        """Each head's scores, by name. The first's `counts` will be those of all ranks."""
+        heads = per_head("scores", scores)
         if not heads:
             raise ValueError("scores is an empty list. Pass a tensor, or one for each head.")
         rows = len(inputs.matrix(*next(iter(heads.items())))) // self.num_crops
-        for name, scores in heads.items():
-            if len(inputs.matrix(name, scores)) != rows * self.num_crops:
+        for name, x in heads.items():
+            if len(inputs.matrix(name, x)) != rows * self.num_crops:
                 raise ValueError(
-                    f"{name} is {describe(scores)}. Every head must have the same number of rows "
+                    f"{name} is {describe(x)}. Every head must have the same number of rows "
                     f"for each of the {self.num_crops} crops, stacked crop by crop."
                 )
-            inputs.differentiable[name], inputs.tensors[name] = scores, scores.detach()
-            inputs.spoil_the_value.add(name)
+            inputs.tensors[name] = x.detach()
         inputs.settle_dtype(list(heads.values()))
-        inputs.row_counts["rows"] = rows
-        inputs.terms["the prototypes per head"] = [scores.shape[1] for scores in heads.values()]
+        inputs.settings["the prototypes per head"] = [x.shape[1] for x in heads.values()]
+        for name in ("num_crops", "crops_for_assign", "temperature", "epsilon", "sinkhorn_iters"):
+            inputs.settings[name] = getattr(self, name)
+        checked = {name: Features.of(x, x.dtype) for name, x in heads.items()}
+        inputs.sharded["scores"] = next(iter(checked.values()))
+        return checked
+
+    def _row_counts(self, heads: Mapping[str, Features]) -> RowCounts:
+        """B on each rank."""
+        return RowCounts([n // self.num_crops for n in next(iter(heads.values())).counts.per_rank])
 
     def _by_crop(self, rows: Tensor) -> Tensor:
         return rows.unflatten(0, (self.num_crops, len(rows) // self.num_crops))
@@ -95,18 +100,24 @@ class SwappedPrediction(GlobalLoss):
     def _predict(
         self,
         call: Call,
+        heads: Mapping[str, Features],
         queued: Sequence[Tensor] | None,
         present: Tensor | None,
         hard: Tensor | bool,
         sinkhorn_dtype: torch.dtype,
-    ) -> Solution:
-        """`queued` is each head's scores for this rank's share of the queue, [A, rows, K]."""
-        names, rows = (
-            list(per_head("scores", call.inputs.given["scores"])),
-            call.inputs.row_counts["rows"],
-        )
-        heads = [self._by_crop(call[name]) for name in names]
-        to_assign = [self._assignment_crops(scores, sinkhorn_dtype) for scores in heads]
+    ) -> Share:
+        """The loss.
+
+        Args:
+            queued: each head's scores for this rank's share of the queue, [A, queue rows, K].
+            present: bool [queue rows], if only some of them are filled.
+        """
+        counts = self._row_counts(heads)
+        rows = counts.per_rank[call.peers.rank]
+        to_assign = [
+            self._assignment_crops(self._by_crop(head.rows), sinkhorn_dtype)
+            for head in heads.values()
+        ]
         if queued is not None:
             to_assign = [torch.cat(both, dim=1) for both in zip(to_assign, queued, strict=True)]
         if present is not None:
@@ -115,26 +126,27 @@ class SwappedPrediction(GlobalLoss):
         del to_assign
 
         assigned = len(self.crops_for_assign) * len(heads)
-        count = max(call.total("rows"), 1) * (self.num_crops - 1) * assigned
-        solution = Solution(call.zero, factor=1 / (self.temperature * count))
-        entropy, dtype = call.zero, call.zero.dtype
-        for name, scores, plan in zip(names, heads, balanced, strict=True):
-            assignments = plan[:, :rows]
+        count = max(counts.total, 1) * (self.num_crops - 1) * assigned
+        share, entropy = Share(call.zeros(), count, factor=1 / self.temperature), call.zeros()
+        for (name, head), plan in zip(heads.items(), balanced, strict=True):
+            scores, assignments = self._by_crop(head.rows), plan[:, :rows]
             if self.options.stats:
-                entropy = entropy + torch.special.entr(assignments).sum().to(entropy.dtype)
+                entropy += torch.special.entr(assignments).sum()
             if hard is not False:
-                _harden(assignments, call.zero + hard)
-            solution.evidence[name.replace("scores", "assignments")] = assignments
-            gradient = large_empty(scores, scores.shape, dtype) if call.learns_here(name) else None
-            loss = swapped_cross_entropy(
-                scores, assignments.to(dtype), self.crops_for_assign, self.temperature, gradient
+                _harden(assignments, call.zeros() + hard)
+            share.dumped[name.replace("scores", "assignments")] = assignments
+            grad = None if head.source is None else large_empty(scores, scores.shape, call.dtype)
+            share.total += swapped_cross_entropy(
+                scores, assignments.to(call.dtype), self.crops_for_assign, self.temperature, grad
             )
-            solution.value = solution.value + loss / count
-            if gradient is not None:
-                solution.gradients[name] = gradient.flatten(0, 1)
+            if grad is not None:
+                share.grads[head] = grad.flatten(0, 1)
+        # A NaN in the scores reaches the loss by itself. The other inputs must be searched.
+        if others := [x for name, x in call.inputs.tensors.items() if name not in heads]:
+            share.total += nan_unless_finite(*others)
         if self.options.stats:
-            solution.stats["assignment_entropy"] = (entropy, rows * assigned)
-        return solution
+            share.stats["assignment_entropy"] = (entropy, rows * assigned)
+        return share
 
 
 def _harden(assignments: Tensor, hard: Tensor) -> None:

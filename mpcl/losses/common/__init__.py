@@ -1,0 +1,1 @@
+"""What the losses share: the course of a call, and the walk over the blocks of logits."""

@@ -1,0 +1,168 @@
+"""Checks one rank's arguments, and collects what the handshake must carry."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpcl.comm import RowCounts, Shard
+from mpcl.kernels import compute_dtype
+from mpcl.losses.common.prefixes import Prefixes
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+@dataclass(eq=False)
+class Features(Shard):
+    """A matrix argument, detached. The handshake widens `counts` and `learns` to all ranks."""
+
+    # Whether any rank needs its gradient.
+    learns: bool
+    # The tensor in the caller's graph, if this rank needs its gradient.
+    source: Tensor | None
+
+    @classmethod
+    def of(cls, x: Tensor, dtype: torch.dtype) -> "Features":
+        source = _if_learning(x)
+        return cls(x.detach().to(dtype), RowCounts([len(x)]), source is not None, source)
+
+
+@dataclass(eq=False)
+class Scalar:
+    """The scale or the bias, as a detached 0-dim tensor. The other fields are as in `Features`."""
+
+    value: Tensor
+    learns: bool
+    source: Tensor | None
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+class Inputs:
+    """Each method checks an argument and returns it ready for use, or raises ValueError."""
+
+    def __init__(self, prefixes: Prefixes | None = None) -> None:
+        self.prefixes = prefixes
+        self.device: torch.device | None = None
+        self.dtype = torch.float32
+        # By name, for error messages and `dump_dir`.
+        self.tensors: dict[str, Tensor] = {}
+        # What must be equal on all ranks: as text, and as the values of 0-dim tensors.
+        self.settings: dict[str, object] = {}
+        self.equal_values: dict[str, Tensor] = {}
+        # What the handshake widens to all ranks.
+        self.sharded: dict[str, Features] = {}
+        self.scalars: list[Scalar] = []
+        # Error messages, each with a flag on the device that says whether it applies.
+        self.deferred_checks: dict[str, Tensor] = {}
+
+    def features(self, **sides: Any) -> list[Features]:
+        """Matrices of one width, which will be multiplied. They are brought to one dtype."""
+        (first, a), *others = ((name, self.matrix(name, x)) for name, x in sides.items())
+        for name, x in others:
+            check_same_width(first, a, name, x)
+        self.settle_dtype(list(sides.values()))
+        if self.prefixes:
+            self.dtype = compute_dtype(self.dtype)
+            self.settings |= {"dims": self.prefixes.dims, "weights": self.prefixes.weights}
+        self.dtype = _under_autocast(self.dtype, a.device)
+        self.settings |= {"the dtype": self.dtype, "the width": a.shape[1]}
+        for name, x in sides.items():
+            self.tensors[name], self.sharded[name] = x.detach(), self.converted(x)
+        return [self.sharded[name] for name in sides]
+
+    def converted(self, x: Tensor) -> Features:
+        """A checked matrix in the form that is multiplied."""
+        if self.prefixes:
+            wide = x.to(compute_dtype(self.dtype))
+            x = torch.cat(self.prefixes.normalized(wide), 1)
+        return Features.of(x, self.dtype)
+
+    def matrix(self, name: str, x: Any) -> Tensor:
+        if not (isinstance(x, Tensor) and x.ndim == 2 and x.shape[1] and x.dtype in FLOAT_DTYPES):
+            raise ValueError(
+                f"{name} must be a [rows, width] tensor in float16, bfloat16, float32 or float64, "
+                f"with a width of at least 1; got {describe(x)}."
+            )
+        self.device = self.device or x.device
+        self.settings["the device"] = self.device.type
+        if x.device != self.device:
+            raise ValueError(f"{name} is on {x.device}; move it to {self.device}, with the rest.")
+        return x
+
+    def settle_dtype(self, tensors: Sequence[Tensor]) -> None:
+        dtypes = {x.dtype for x in tensors}
+        self.dtype = self.settings["the dtype"] = functools.reduce(torch.promote_types, dtypes)
+
+    def scalar(self, name: str, x: Any) -> Scalar:
+        dtype, source = compute_dtype(self.dtype), None
+        if isinstance(x, Real):
+            value = torch.full((), float(x), dtype=dtype, device=self.device)
+        elif isinstance(x, Tensor) and x.numel() == 1 and not x.is_complex():
+            value, source = self._moved(x, dtype).reshape(()), _if_learning(x)
+        else:
+            raise ValueError(f"{name} must be a number or a one-element tensor; got {describe(x)}.")
+        self.tensors[name] = self.equal_values[name] = value
+        self.scalars.append(Scalar(value, source is not None, source))
+        return self.scalars[-1]
+
+    def ids(self, name: str, x: Any, rows_of: str) -> Tensor | None:
+        return self._optional_vector(name, x, rows_of, INTEGER_DTYPES, torch.int64)
+
+    def scores(self, name: str, x: Any, rows_of: str) -> Tensor | None:
+        return self._optional_vector(name, x, rows_of, FLOAT_DTYPES, compute_dtype(self.dtype))
+
+    def check_values(self, is_wrong: Tensor, message: str) -> None:
+        """A flag on a GPU is read in the handshake, which saves a host sync."""
+        if not is_wrong.is_cpu:
+            self.deferred_checks[message] = is_wrong
+        elif is_wrong:
+            raise ValueError(message)
+
+    def _optional_vector(
+        self, name: str, x: Any, rows_of: str, accepted: Sequence[torch.dtype], dtype: torch.dtype
+    ) -> Tensor | None:
+        rows = len(self.tensors[rows_of])
+        self.settings[name] = "absent" if x is None else "present"
+        if x is None:
+            return None
+        # An empty rank's `torch.tensor([])` is float32, and harmless.
+        if not (isinstance(x, Tensor) and x.shape == (rows,) and (x.dtype in accepted or not rows)):
+            raise ValueError(
+                f"{name} must be a {dtype} tensor of shape [{rows}], one for each row of "
+                f"{rows_of}; got {describe(x)}."
+            )
+        self.tensors[name] = self._moved(x, dtype)
+        return self.tensors[name]
+
+    def _moved(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.detach().to(self.device, dtype, non_blocking=x.device.type == "cpu")
+
+
+def check_same_width(first: str, a: Tensor, second: str, b: Tensor) -> None:
+    if a.shape[1] != b.shape[1]:
+        raise ValueError(
+            f"{first} has width {a.shape[1]} and {second} has {b.shape[1]}. "
+            "Project both to the same width."
+        )
+
+
+def _if_learning(x: Tensor) -> Tensor | None:
+    return x if x.requires_grad and torch.is_grad_enabled() else None
+
+
+def _under_autocast(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The dtype that `a @ b.T` would multiply in. A CPU gains nothing from half precision."""
+    has_autocast = device.type != "cpu" and torch.amp.is_autocast_available(device.type)
+    if has_autocast and torch.is_autocast_enabled(device.type) and dtype != torch.float64:
+        return torch.get_autocast_dtype(device.type)
+    return dtype

@@ -1,0 +1,327 @@
+"""This rank's rows against every rank's columns. The one place that walks over the blocks.
+
+Shapes: m rows and P own columns on this rank, N columns in all, and K prefixes, which is 1 except
+under `MatryoshkaLoss`. Each prefix has logits of its own, so results have K as their first axis.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mpcl.comm import Piece, Shard, zero_grad
+from mpcl.kernels import (
+    Block,
+    CrossEntropy,
+    Grads,
+    Labels,
+    LogitSums,
+    Lse,
+    Operand,
+    Runs,
+    Softmax,
+    choose_kernel,
+    row_dots,
+)
+from mpcl.losses.common.call import Call, Share, Stats
+from mpcl.losses.common.columns import Columns
+from mpcl.losses.common.inputs import Features, Scalar
+from mpcl.losses.common.masks import Ids, margin_threshold
+from mpcl.losses.common.nonfinite import nan_unless_finite
+
+
+class Product(NamedTuple):
+    """This rank's `a` times every rank's `b`, transposed, and the ids that mark its matches."""
+
+    a: Features
+    b: Features
+    ids: Sequence[Ids] = ()
+
+
+class Reduction(NamedTuple):
+    """What `Logits.logsumexp` finds. `kernels.Block` defines labels, matches and kept entries."""
+
+    label_logits: Tensor  # [K, P]
+    rows: Lse  # [K, m], of the kept entries
+    columns: Lse | None  # [K, P], of the kept entries in all ranks' rows
+    sums: LogitSums  # [K, m], and [K, P] for the columns
+
+
+class SigmoidLoss(NamedTuple):
+    total: Tensor  # [K]
+    bias_grad: Tensor  # [K]
+    # Computed only for `stats`.
+    label_logits: Tensor | None
+    sums: LogitSums
+
+
+@dataclass(eq=False)
+class Logits:
+    """`scale * a @ b.T + bias`, which is never held whole. All ranks call the same methods.
+
+    Args:
+        runs: which of this rank's own columns each row labels.
+        margin: drops an entry whose dot product exceeds the row's positive's by more than this.
+        extra: products whose entries, but for their diagonal, join the same rows' logsumexp.
+        columns, own_columns: given only by `window`.
+    """
+
+    call: Call
+    product: Product
+    runs: Runs
+    scale: Scalar
+    bias: Scalar | None = None
+    drop_matches: bool = False
+    margin: float | None = None
+    extra: Sequence[Product] = ()
+    columns: Columns | None = None
+    own_columns: slice = field(default_factory=lambda: slice(0, None))
+
+    def __post_init__(self) -> None:
+        call, self._products = self.call, [self.product, *self.extra]
+        shards = [x for p in self._products for x in (p.b, *(s for i in p.ids for s in i.shards()))]
+        self._columns = self.columns or Columns(
+            call.exchange, call.peers, list(dict.fromkeys(shards))
+        )
+        prefixes = call.inputs.prefixes
+        self._prefixes = prefixes.spans() if prefixes else [slice(None)]
+        self._operands = {
+            a: [Operand(a.rows[:, prefix]) for prefix in self._prefixes] for a, *_ in self._products
+        }
+        self._learning = self._sides_that_need_a_gradient()
+        self._row_grads: dict[Features, Tensor] = {}
+        rows = self.product.a.rows
+        revisited = len(self._prefixes) * len(rows) * self.width if self._learning else 0
+        self._kernel = choose_kernel(call.options.backend, rows.device, rows.dtype)(rows, revisited)
+
+    @property
+    def width(self) -> int:
+        """How many entries a row has."""
+        return sum(product.b.counts.total for product in self._products)
+
+    def window(self, rows: slice, features: Features) -> "Logits":
+        """The logits of some of this rank's rows, which are `features`. It must have gathered.
+
+        A window does not communicate. The columns' gradient builds up here, for `take_grads`.
+        """
+        runs, own_columns = self.runs.part(rows)
+        ids = [replace(x, rows=x.rows[rows]) for x in self.product.ids]
+        a = replace(self.product.a, rows=features.rows, source=features.source)
+        product = Product(a, self.product.b, ids)
+        return replace(
+            self, product=product, runs=runs, columns=self._columns, own_columns=own_columns
+        )
+
+    def positive_logits(self) -> Tensor:
+        """[K, m], without the bias, before any pass. The tiles' may round differently."""
+        dots = [row_dots(a, b, self.call.dtype) for a, b in self._rows_and_positives()]
+        return self.scale.value * _stacked(dots)
+
+    def logsumexp(
+        self,
+        *,
+        columns: bool = False,
+        sum_matches: bool = False,
+        sum_kept: bool = False,
+        shift: Tensor | None = None,
+    ) -> Reduction:
+        """The first of a softmax's two passes. The other arguments ask for `LogitSums`."""
+        m, n = self.runs.rows, self.product.b.counts.total if columns else 0
+        both = Lse.empty([len(self._prefixes), m + n], self.scale.value)
+        row_lse, column_lse = both.part((..., slice(m))), both.part((..., slice(m, None)))
+        label_logits = self._new_label_logits()
+        sums = self._new_sums(sum_matches, sum_kept, shift)
+        if columns and sum_kept:
+            sums = sums._replace(column_kept_sum=self.call.zeros(len(self._prefixes), n))
+        for k, span, block, _ in self._blocks(label_logits):
+            of_columns = column_lse.part((k, span)) if columns else None
+            self._kernel.logsumexp(block, row_lse.part(k), of_columns, _part(sums, k, span))
+        if sums.column_kept_sum is not None:
+            sums = sums._replace(column_kept_sum=self._columns.own_sum(sums.column_kept_sum))
+        own_lse = self._columns.own_lse(column_lse) if columns else None
+        return Reduction(label_logits, row_lse, own_lse, sums)
+
+    def cross_entropy(self, label_logits: Tensor, kept: Lse) -> CrossEntropy:
+        """Each row's -log softmax of its positive. With runs of one it serves the columns too."""
+        return self._kernel.cross_entropy(label_logits, kept, self.runs)
+
+    def softmax_backward(
+        self,
+        label_grad: Tensor,
+        rows: Softmax,
+        columns: Softmax | None = None,
+        match_grad: float = 0.0,
+    ) -> None:
+        """The second pass: see `Kernel.softmax_backward`. `columns` is of the own columns."""
+        if not self._learning:
+            return
+        columns = columns and self._columns.of_all_ranks(columns)
+        for k, span, block, grads in self._blocks(with_grads=True):
+            of_columns = columns and columns.part((k, span))
+            of_labels = label_grad[k] if block.labels.runs is self.runs else None
+            self._kernel.softmax_backward(
+                block, rows.part(k), of_columns, of_labels, match_grad, grads
+            )
+
+    def sigmoid_loss(self) -> SigmoidLoss:
+        """The loss and its gradient in one pass: see `Kernel.sigmoid_loss`."""
+        assert self.bias is not None
+        label_logits = self._new_label_logits() if self.call.options.stats else None
+        sums, learns = self._new_sums(False, False, None), bool(self._learning) or self.bias.learns
+        totals: list[list[Tensor]] = [[] for _ in self._prefixes]
+        for k, span, block, grads in self._blocks(label_logits, with_grads=True):
+            totals[k].append(
+                self._kernel.sigmoid_loss(
+                    block, self.bias.value, _part(sums, k, span), grads if learns else None
+                )
+            )
+        total, bias_grad = _stacked([functools.reduce(torch.add, x) for x in totals]).T
+        return SigmoidLoss(total, bias_grad, label_logits, sums)
+
+    def mean(
+        self,
+        total: Tensor,
+        count: Tensor | int,
+        stats: Stats,
+        bias_grad: Tensor | None = None,
+    ) -> Share:
+        """The loss Σ total / count, with the gradients that the last pass left.
+
+        Args:
+            total, bias_grad, stats: this rank's, each [K].
+        """
+        rows = self.runs.rows
+        count = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
+        share = Share(self._weighted_sum(total), count, self.take_grads(), self.scale.value)
+        if not rows:  # elsewhere a scalar that is not finite reaches the labels' logits
+            scalars = [x.value for x in (self.scale, self.bias) if x is not None]
+            share.total = share.total + nan_unless_finite(*scalars)
+        if self.scale.learns:
+            share.scalar_grads[self.scale] = self._scale_grad(share.grads)
+        if self.bias is not None and bias_grad is not None and self.bias.learns:
+            share.scalar_grads[self.bias] = self._weighted_sum(bias_grad)
+        prefixes = self.call.inputs.prefixes
+        if prefixes and stats:  # every entry is a mean over something, so the loss's is over rows
+            stats = {"loss": (total * self.product.a.counts.total / count, rows), **stats}
+        for k, suffix in enumerate([f"/{dim}" for dim in prefixes.dims] if prefixes else [""]):
+            for name, (sums, counts) in stats.items():
+                share.stats[name + suffix] = (
+                    sums[k],
+                    counts[k] if torch.is_tensor(counts) else counts,
+                )
+        return share
+
+    def take_grads(self) -> dict[Features, Tensor]:
+        """G @ b and G.T @ a by side, unscaled. Except in a window, summed over the ranks."""
+        grads, self._row_grads = self._row_grads, {}
+        if self.columns is None:
+            for side in self._learning:
+                if any(side is product.b for product in self._products):
+                    grads[side] = self._columns.exchange.take_grad(side)
+        if prefixes := self.call.inputs.prefixes:
+            for grad in grads.values():
+                for prefix, weight in zip(self._prefixes, prefixes.weights, strict=True):
+                    grad[:, prefix].mul_(weight)
+        return grads
+
+    def _blocks(
+        self, label_logits: Tensor | None = None, with_grads: bool = False
+    ) -> Iterator[tuple[int, slice, Block, Grads]]:
+        """Each block's prefix, its columns' place among all N, itself, and its gradients' place."""
+        column_grads: dict[Shard, Tensor | None] = {}
+        if with_grads:
+            self._row_grads = {x: zero_grad(x.rows) for x in self._learning if x in self._operands}
+            column_grads = {
+                b: self._row_grads.get(b) for _, b, _ in self._products if b in self._learning
+            }
+        for number, visit in enumerate(self._columns.exchange.visits(column_grads)):
+            for index, (a, b, all_ids) in enumerate(self._products):
+                piece, ids = visit[b], [x.in_visit(visit) for x in all_ids]
+                span = slice(piece.start, piece.start + len(piece.rows))
+                labels = self._labels(piece, is_extra=index > 0)
+                for k, operand in enumerate(self._columns.operands(b, piece.rows, self._prefixes)):
+                    if label_logits is not None and not index:
+                        labels = labels._replace(logits=label_logits[k])
+                    block = Block(
+                        self._operands[a][k],
+                        operand,
+                        self.scale.value,
+                        labels,
+                        ids,
+                        self.drop_matches,
+                        None if self.margin is None else self._thresholds[k],
+                        key=(number, index, k),
+                    )
+                    grads = (self._row_grads.get(a), piece.grad)
+                    prefix = self._prefixes[k]
+                    yield k, span, block, Grads(*(x if x is None else x[:, prefix] for x in grads))
+
+    def _labels(self, piece: Piece, is_extra: bool) -> Labels:
+        runs = Runs(self.runs.rows, self.runs.rows, self.runs.device) if is_extra else self.runs
+        offset = self.own_columns.start
+        first = max(piece.own.start, offset)
+        last = max(min(piece.own.stop, offset + runs.columns), first)
+        start = piece.own_start + first - piece.own.start
+        return Labels(runs, range(first - offset, last - offset), start)
+
+    def _sides_that_need_a_gradient(self) -> list[Features]:
+        """For itself, or for the scale's: see `_scale_grad`."""
+        sides = list(dict.fromkeys(x for a, b, _ in self._products for x in (a, b)))
+        learning = [x for x in sides if x.learns]
+        if not self.scale.learns:
+            return learning
+        return sides if self.extra else learning or [self.product.a]
+
+    def _scale_grad(self, grads: dict[Features, Tensor]) -> Tensor:
+        """Σ G ∘ (a @ b.T) equals ⟨a, G @ b⟩ and ⟨b, G.T @ a⟩, so it needs no pass of its own.
+
+        With `extra` products a side's gradient mixes both kinds, and the sum over all sides counts
+        every product twice.
+        """
+        terms = (self._kernel.inner_product(side.rows, grad) for side, grad in grads.items())
+        return functools.reduce(torch.add, terms) / 2 if self.extra else next(terms)
+
+    @functools.cached_property
+    def _thresholds(self) -> list[Tensor]:
+        assert self.margin is not None
+        return [margin_threshold(a, b, self.margin) for a, b in self._rows_and_positives()]
+
+    def _rows_and_positives(self) -> list[tuple[Tensor, Tensor]]:
+        positives = self.runs.first_rows(self.product.b.rows[self.own_columns])
+        return [(self.product.a.rows[:, x], positives[:, x]) for x in self._prefixes]
+
+    def _new_label_logits(self) -> Tensor:
+        return self.scale.value.new_empty(len(self._prefixes), self.runs.columns)
+
+    def _new_sums(self, matches: bool, kept: bool, shift: Tensor | None) -> LogitSums:
+        stats = self.call.options.stats
+
+        def zeros(is_needed: bool) -> Tensor | None:
+            return self.call.zeros(len(self._prefixes), self.runs.rows) if is_needed else None
+
+        return LogitSums(
+            num_matches=zeros(matches or stats),
+            match_sum=zeros((matches or stats) and not self.drop_matches),
+            num_dropped=zeros(stats),
+            kept_sum=zeros(kept or stats),
+            shift=shift,
+        )
+
+    def _weighted_sum(self, per_prefix: Tensor) -> Tensor:
+        if not (prefixes := self.call.inputs.prefixes):
+            return per_prefix[0]
+        return torch.stack([w * x for w, x in zip(prefixes.weights, per_prefix, strict=True)]).sum()
+
+
+def _stacked(per_prefix: Sequence[Tensor]) -> Tensor:
+    return per_prefix[0][None] if len(per_prefix) == 1 else torch.stack(list(per_prefix))
+
+
+def _part(sums: LogitSums, k: int, columns: slice) -> LogitSums:
+    part = LogitSums._make(None if x is None else x[k] for x in sums)
+    if part.column_kept_sum is None:
+        return part
+    return part._replace(column_kept_sum=part.column_kept_sum[columns])

@@ -22,7 +22,7 @@ from mpcl.kernels.runs import Runs
 from mpcl.kernels.torch_kernel import TorchKernel
 
 # More than one tile each way, with ragged edges, and more steps along the width than stages.
-_ROWS, _COLUMNS, _WIDTH = 141, 267, 264
+_ROWS, _COLUMNS, _WIDTH = 261, 267, 264
 # Above float16's rounding of the gradient. A miscompiled kernel is off by far more.
 _TOLERANCE = 5e-3
 # A log-weight that makes the gradient too small for a float16 slab's first guess of its scale.

@@ -36,11 +36,16 @@ _SMALL = {
 # Large tiles read less from L2. By the major compute capability.
 _LARGE = {
     9: {
-        LOGSUMEXP.value: [_tma(128, 256, 8, 3), _tma(128, 128, 4, 3)],
+        LOGSUMEXP.value: [_tma(256, 128, 8, 3), _tma(128, 128, 4, 3)],
         SOFTMAX_BACKWARD.value: [_tma(128, 128, 8, 4), _tma(128, 64, 4, 4)],
-        SIGMOID_LOSS.value: [_tma(128, 128, 16, 4), _tma(128, 64, 4, 4)],
+        SIGMOID_LOSS.value: [_tma(128, 128, 8, 4), _tma(128, 64, 4, 4)],
     },
-    10: {epilogue: [_tma(128, 128, 8, 3), _tma(128, 64, 8, 4)] for epilogue in _SMALL},
+    10: {
+        LOGSUMEXP.value: [_tma(128, 128, 8, 3), _tma(128, 64, 8, 4)],
+        # Triton 3.6 spills the larger one.
+        SOFTMAX_BACKWARD.value: [_tma(128, 64, 8, 4), _tma(128, 128, 8, 3)],
+        SIGMOID_LOSS.value: [_tma(128, 128, 8, 3), _tma(128, 64, 8, 4)],
+    },
 }
 MOST_CANDIDATES = 3
 _forced: list[int] = []

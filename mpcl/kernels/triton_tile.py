@@ -251,7 +251,7 @@ def _softplus_and_sigmoid(x):
     """
     e = tl.exp(-tl.abs(x))
     reciprocal = 1 / ((1 + e) * (2 + e))
-    z = e * (1 + e) * reciprocal
+    z = e * ((1 + e) * reciprocal)
     series = tl.full(x.shape, 2 / 13, tl.float32)
     for power in tl.static_range(11, 0, -2):
         series = tl.fma(series, z * z, 2 / power)

@@ -1,4 +1,7 @@
-"""Run by torchrun: every loss and exchange against the dense result, on NCCL or on gloo."""
+"""Run by torchrun, under TF32: every loss and exchange against the dense result, and `mpcl check`.
+
+NCCL needs a GPU for each rank. With fewer, the ranks share the first over gloo.
+"""
 
 import os
 import sys
@@ -6,6 +9,8 @@ import sys
 import torch
 import torch.distributed as dist
 
+from mpcl.tools import cli
+from tests.gpu import DEVICE
 from tests.harness.batches import SCALARS, every_option, gradients
 from tests.harness.compare import TOLERANCE, assert_equal
 
@@ -22,19 +27,24 @@ def check(batch, dtype, device, exchange):
         assert error <= TOLERANCE[dtype] * whole[name].norm(), f"gradient of {name} in {what}"
 
 
-def main(kind):
-    device = torch.device(kind, int(os.environ["LOCAL_RANK"]) if kind == "cuda" else None)
-    if kind == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo")
+def main():
+    has_own_gpu = DEVICE.type == "cuda" and torch.cuda.device_count() >= int(
+        os.environ["WORLD_SIZE"]
+    )
+    if not has_own_gpu:
+        os.environ["LOCAL_RANK"] = "0"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if has_own_gpu else DEVICE
+    # No `set_device`: the losses must find the GPU from their inputs.
+    dist.init_process_group("nccl" if has_own_gpu else "gloo")
+    torch.backends.cuda.matmul.allow_tf32 = True
     size = dist.get_world_size()
     for split in ([6] * size, [(5, 0, 9)[rank % 3] for rank in range(size)]):
         for batch in every_option(split):
             for exchange in ("gather", "sliced", "ring", "bidir"):
                 for dtype in TOLERANCE:
                     check(batch, dtype, device, exchange)
-    dist.destroy_process_group()
+    return cli.main(["check", "--device", device.type, "--payload", "8"])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    sys.exit(main())

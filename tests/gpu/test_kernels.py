@@ -76,7 +76,7 @@ class TestOnGpu(Contract):
             assert len(syncs) <= allowed, batch
 
 
-def test_a_host_sync_would_be_seen():
+def test_on_gpu_a_host_sync_would_be_seen():
     x = torch.ones((), device=GPU)
     with host_syncs() as syncs:
         x.item()
@@ -84,5 +84,5 @@ def test_a_host_sync_would_be_seen():
 
 
 @every_dtype
-def test_auto_is_triton(dtype):
+def test_on_gpu_auto_is_triton(dtype):
     assert choose_kernel("auto", GPU, dtype) is choose_kernel("triton", GPU, dtype)

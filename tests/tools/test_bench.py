@@ -20,7 +20,7 @@ from tests.tools.torch_alone import python_with_torch_alone
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--rows", "24", "--width", "32", "--scale", "20", "--repeats", "1", "--device", "cpu"]
-EAGER = ["mpcl", "matmuls", "dense", "textbook", "open_clip eager", "open_clip chunked"]
+EAGER = ["mpcl", "matmuls", "dense", "plain", "textbook", "open_clip eager", "open_clip chunked"]
 
 
 @pytest.fixture(autouse=True)
@@ -144,7 +144,7 @@ def test_it_runs_with_torch_alone(tmp_path):
     result = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "No plot: install matplotlib" in result.stdout
-    assert [name for _, name in read(tmp_path / "out")] == ["mpcl", "matmuls", "dense"]
+    assert [name for _, name in read(tmp_path / "out")] == ["mpcl", "matmuls", "dense", "plain"]
 
 
 def torchrun(*job):
@@ -159,8 +159,12 @@ def test_under_torchrun_with_the_compiled_peer(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_job_that_gpu_check_runs_on_nccl_passes_on_gloo():
-    torchrun("-m", "tests.gpu.on_ranks", "cpu")
+def test_gpu_check_passes_its_rehearsal_on_the_cpu(tmp_path):
+    environment = os.environ | {"PYTHON": sys.executable, "DEVICE": "cpu", "OUTPUT": str(tmp_path)}
+    subprocess.run([ROOT / ".ci/gpu-check"], env=environment, check=True)
+    logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log")}
+    assert " passed" in logs["tests"] and "checks passed" in logs["ranks"]
+    assert logs["tiles"].count("TFLOP/s") == 9 and "plain" in logs["pairs"] and len(logs) == 6
 
 
 def test_gpu_check_fails_without_a_gpu():

@@ -12,7 +12,7 @@ from mpcl.kernels import Grads, Operand, choose_route, compute_dtype
 from mpcl.tools.bench import libraries
 from mpcl.tools.bench.cases import FEATURES, SWAV, Arguments, Case
 
-FAMILIES = ("mpcl", "matmuls", "dense", "textbook", "open_clip", *libraries.ON_GPU)
+FAMILIES = ("mpcl", "matmuls", "dense", "plain", "textbook", "open_clip", *libraries.ON_GPU)
 _CHUNK_ROWS = 1024
 # The bare matmuls work on squares of this side, where they are at their fastest.
 _CPU_SIDE, _GPU_SIDE = 2048, 8192
@@ -50,11 +50,31 @@ def line_up(case: Case, peers: Peers, device: torch.device) -> Iterator[Contende
     if peers.size == 1 and case.family == "swav":
         yield Contender("textbook", _training(textbook_swav), holds_all_logits=True)
     if case.family in ("clip", "siglip") and not case.has_ids:
+        if peers.size == 1:
+            plain = plain_clip if case.family == "clip" else plain_siglip
+            yield Contender("plain", _training(plain), holds_all_logits=True)
         yield from _open_clip(case, peers)
         if peers.size == 1 and device.type == "cuda":
             for name, (module, family, loss) in libraries.ON_GPU.items():
                 if family == case.family and libraries.is_installed(module):
                     yield Contender(name, _training(loss))
+
+
+def plain_clip(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:
+    """open_clip's formula: a product and a cross-entropy each way, in the features' dtype."""
+    labels = torch.arange(len(image_features), device=image_features.device)
+    both = ((image_features, text_features), (text_features, image_features))
+    first, second = (F.cross_entropy(logit_scale * a @ b.T, labels) for a, b in both)
+    return (first + second) / 2
+
+
+def plain_siglip(
+    image_features: Tensor, text_features: Tensor, logit_scale: Tensor, logit_bias: Tensor
+) -> Tensor:
+    """open_clip's formula, in the features' dtype."""
+    logits = logit_scale * image_features @ text_features.T + logit_bias
+    signs = torch.full_like(logits, -1).fill_diagonal_(1)
+    return -F.logsigmoid(signs * logits).sum() / len(logits)
 
 
 def textbook_swav(scores: Tensor) -> Tensor:

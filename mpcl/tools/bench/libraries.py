@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import importlib.util
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -39,9 +40,15 @@ def open_clip() -> ModuleType:
 
 
 def _inf_cl(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:
-    one_way = importlib.import_module("inf_cl").cal_flash_loss
-    of_images = one_way(image_features, text_features, scale=logit_scale)
-    return (of_images + one_way(text_features, image_features, scale=logit_scale)).mean() / 2
+    # It cuts the width into heads, of 256 by default.
+    head_dim, flash_loss = (
+        math.gcd(image_features.shape[1], 256),
+        importlib.import_module("inf_cl").cal_flash_loss,
+    )
+    one_way = functools.partial(flash_loss, scale=logit_scale, head_dim=head_dim)
+    return (
+        one_way(image_features, text_features) + one_way(text_features, image_features)
+    ).mean() / 2
 
 
 def _memeff(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:

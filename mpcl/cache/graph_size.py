@@ -78,7 +78,8 @@ def _unpack(slot: list[Any]) -> Tensor:
     # Autograd leaves this check to the hooks.
     if x._version != version:
         raise RuntimeError(
-            "a tensor that backward needs was modified by an in-place operation. Run with keep=0 "
-            "and torch.autograd.set_detect_anomaly(True) to find it."
+            "a tensor that backward needs was modified by an in-place operation. Find it with "
+            "torch.autograd.set_detect_anomaly(True). If it is a buffer that a later microbatch "
+            "updates, use its clone() in forward, or pass keep=0."
         )
     return x

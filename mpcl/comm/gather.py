@@ -29,12 +29,13 @@ class Gather:
             for shard in shards
         }
         self._batch_grads: dict[Shard, Tensor] = {}
-        self._add_to: dict[Shard, Tensor] = {}
+        # The caller's buffers for this rank's rows, which `take_grad` adds to.
+        self._own_grads: dict[Shard, Tensor] = {}
 
     def visits(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
         for shard, given in grads.items():
             if given is not None:
-                (self._add_to if self._peers.size > 1 else self._batch_grads)[shard] = given
+                (self._own_grads if self._peers.size > 1 else self._batch_grads)[shard] = given
             if shard not in self._batch_grads:
                 self._batch_grads[shard] = zero_grad(self._batch[shard])
         yield {
@@ -50,7 +51,7 @@ class Gather:
 
     def take_grad(self, shard: Shard) -> Tensor:
         grad = reduce_scatter_rows(self._peers, self._batch_grads.pop(shard), shard.counts)
-        return self._add_to.pop(shard).add_(grad) if shard in self._add_to else grad
+        return self._own_grads.pop(shard).add_(grad) if shard in self._own_grads else grad
 
     def order(self, shard: Shard) -> None:
         return None
@@ -75,22 +76,22 @@ class SlicedGather:
         self._grads: dict[Shard, Tensor] = {}
 
     def visits(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
-        self._grads = {x: zero_grad(x.rows) if to is None else to for x, to in grads.items()}
+        self._grads = {x: zero_grad(x.rows) if grad is None else grad for x, grad in grads.items()}
         starts = dict.fromkeys(self._counts, 0)
-        arriving = self._start_gather(0)
-        leaving: dict[Shard, Callable[[], Tensor]] = {}
+        gathering = self._start_gather(0)
+        reducing: dict[Shard, Callable[[], Tensor]] = {}
         for index in range(self._slices):
-            visit = {x: self._piece(x, index, wait(), starts[x]) for x, wait in arriving.items()}
-            arriving = self._start_gather(index + 1) if index + 1 < self._slices else {}
+            visit = {x: self._piece(x, index, wait(), starts[x]) for x, wait in gathering.items()}
+            gathering = self._start_gather(index + 1) if index + 1 < self._slices else {}
             yield visit
-            self._add_reduced(leaving, index - 1)
-            leaving = {
+            self._add_reduced(reducing, index - 1)
+            reducing = {
                 x: start_reduce_scatter_rows(self._peers, piece.grad, self._counts[x][index])
                 for x, piece in visit.items()
                 if piece.grad is not None
             }
             starts = {x: piece.start + len(piece.rows) for x, piece in visit.items()}
-        self._add_reduced(leaving, self._slices - 1)
+        self._add_reduced(reducing, self._slices - 1)
 
     def take_grad(self, shard: Shard) -> Tensor:
         return self._grads.pop(shard)
@@ -111,8 +112,10 @@ class SlicedGather:
 
     def _start_gather(self, index: int) -> dict[Shard, Callable[[], Tensor]]:
         return {
-            shard: start_gather_rows(self._peers, shard.rows[self._own(shard, index)], of[index])
-            for shard, of in self._counts.items()
+            shard: start_gather_rows(
+                self._peers, shard.rows[self._own(shard, index)], counts[index]
+            )
+            for shard, counts in self._counts.items()
         }
 
     def _piece(self, shard: Shard, index: int, rows: Tensor, start: int) -> Piece:
@@ -124,6 +127,6 @@ class SlicedGather:
             own_start=self._counts[shard][index].starts[self._peers.rank],
         )
 
-    def _add_reduced(self, leaving: dict[Shard, Callable[[], Tensor]], index: int) -> None:
-        for shard in list(leaving):
-            self._grads[shard][self._own(shard, index)].add_(leaving.pop(shard)())
+    def _add_reduced(self, reducing: dict[Shard, Callable[[], Tensor]], index: int) -> None:
+        for shard in list(reducing):
+            self._grads[shard][self._own(shard, index)].add_(reducing.pop(shard)())

@@ -27,14 +27,14 @@ class Ring:
 
     def visits(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
         peers = self._peers
-        self._grads = {x: zero_grad(x.rows) if to is None else to for x, to in grads.items()}
+        self._grads = {x: zero_grad(x.rows) if grad is None else grad for x, grad in grads.items()}
         buffers = {x: _Buffers(layout, self._grads.get(x)) for x, layout in self._layouts.items()}
 
         def messages(parcels: list[tuple[Parcel, int]], arrive: bool) -> list[tuple[Tensor, int]]:
             return [
-                (held.message(parcel, arrive), peer)
+                (buffers[shard].message(parcel, arrive), peer)
                 for parcel, peer in parcels
-                for shard, held in buffers.items()
+                for shard in buffers
                 if shard in grads or not parcel.is_gradient
             ]
 
@@ -43,7 +43,7 @@ class Ring:
             sends, receives = messages(step.sends, False), messages(step.receives, True)
             pending = wire.start_hop(peers, sends, receives)
             if step.visit:
-                yield {shard: held.piece(step.visit) for shard, held in buffers.items()}
+                yield {shard: buffers[shard].piece(step.visit) for shard in buffers}
             pending.wait()
             if arrived := next((parcel for parcel, _ in step.receives if parcel.is_gradient), None):
                 for shard in grads:
@@ -108,24 +108,24 @@ class _Buffers:
         start, stop = layout.start(hop, parcel.lane), layout.start(hop, parcel.lane + 1)
         if parcel.is_gradient and arrives:
             return self._arrived_grad()[start - layout.start(hop) : stop - layout.start(hop)]
-        return self._held(hop, start, stop, parcel.is_gradient)
+        return self._view(hop, start, stop, parcel.is_gradient)
 
     def piece(self, hops: range) -> Piece:
         start, stop = self._layout.start(hops.start), self._layout.start(hops.stop)
-        rows = self._held(hops.start, start, stop, is_gradient=False)
+        rows = self._view(hops.start, start, stop, is_gradient=False)
         if hops.start == 0:
             return Piece(rows, self._own_grad, start, own=range(len(rows)))
         if self._own_grad is None:
             return Piece(rows, None, start)
-        return Piece(rows, self._held(hops.start, start, stop, is_gradient=True).zero_(), start)
+        return Piece(rows, self._view(hops.start, start, stop, is_gradient=True).zero_(), start)
 
     def add_arrived_grad(self, parcel: Parcel) -> None:
         """Add the earlier ranks' sum to this rank's term, for all the lanes of `parcel`'s hop."""
         hop = self._layout.hop_of(parcel)
         start, stop = self._layout.start(hop), self._layout.start(hop + 1)
-        self._held(hop, start, stop, is_gradient=True).add_(self._arrived_grad()[: stop - start])
+        self._view(hop, start, stop, is_gradient=True).add_(self._arrived_grad()[: stop - start])
 
-    def _held(self, hop: int, start: int, stop: int, is_gradient: bool) -> Tensor:
+    def _view(self, hop: int, start: int, stop: int, is_gradient: bool) -> Tensor:
         """Rows `start:stop` of the visits' order, which lie in the visit that shows `hop`."""
         number, first_hop = self._layout.visit_of(hop)
         if number == 0:

@@ -40,13 +40,14 @@ class Operand:
 class Labels(NamedTuple):
     """The entries that pair a row with a column of its own run, such as CLIP's diagonal.
 
-    The block's column `start + k` is column `columns[k]` of `runs`. Labels stay out of the tiles'
-    sums: a well-trained loss is tiny beside its positives' terms, and would be lost to rounding.
+    The block's column `first_block_column + k` is column `run_columns[k]` of `runs`. Labels stay
+    out of the tiles' sums: a well-trained loss is tiny beside its positives' terms, and would be
+    lost to rounding.
     """
 
     runs: Runs
-    columns: range
-    start: int
+    run_columns: range
+    first_block_column: int
     # [runs.columns]. `logsumexp` and `sigmoid_loss` write the labels' logits here, if given.
     logits: Tensor | None = None
 
@@ -139,7 +140,10 @@ class LogitSums(NamedTuple):
 
 
 class Grads(NamedTuple):
-    """With G the gradient of the logits, G @ b is added to `a` and G.T @ a to `b`, unscaled."""
+    """With G the gradient of the logits, G @ b is added to `a` and G.T @ a to `b`, unscaled.
+
+    The two may overlap, where a side is multiplied by itself.
+    """
 
     a: Tensor | None  # [m, d]
     b: Tensor | None  # [n, d]

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+_CPU_MATMUL = getattr(torch.backends.mkldnn, "matmul", None)
+
 
 @contextmanager
 def full_precision() -> Iterator[None]:
@@ -17,17 +19,22 @@ def full_precision() -> Iterator[None]:
     cuda = torch.backends.cuda.matmul
     with ExitStack() as stack:
         stack.enter_context(torch._C._DisableAutocast())
-        _set(stack, cuda, "allow_fp16_accumulation", False)
-        # From torch 2.9 each back end has a setting, and the global one cannot be read while they
-        # disagree with it.
-        if hasattr(torch.backends.mkldnn, "matmul"):
-            _set(stack, cuda, "fp32_precision", "ieee")
-            _set(stack, torch.backends.mkldnn.matmul, "fp32_precision", "ieee")
-        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")
+        stack.callback(setattr, cuda, "allow_fp16_accumulation", cuda.allow_fp16_accumulation)
+        cuda.allow_fp16_accumulation = False
+        # From torch 2.9 each back end has a setting, and the older, global one cannot be read while
+        # they disagree with it.
+        backends = [cuda, _CPU_MATMUL] if _CPU_MATMUL else []
+        if not backends or any(x.fp32_precision not in ("none", "ieee") for x in backends):
+            for backend in backends:
+                stack.callback(_restore, backend, backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
 
 
-def _set(stack: ExitStack, owner: Any, name: str, value: object) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+def _restore(backend: Any, precision: str) -> None:
+    """A back end that inherited `torch.backends.fp32_precision` must go on following it."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision

@@ -12,12 +12,12 @@ class LabelEntries:
     """A tile's labels, read and written by column, without a mask of its size or a host sync."""
 
     def __init__(self, labels: Labels, rows: slice, columns: slice) -> None:
-        first = max(columns.start, labels.start)
-        last = min(columns.stop, labels.start + len(labels.columns))
+        first = max(columns.start, labels.first_block_column)
+        last = min(columns.stop, labels.first_block_column + len(labels.run_columns))
         self._exist = first < last
         if self._exist:
             self._in_tile = slice(first - columns.start, last - columns.start)
-            offset = labels.columns.start - labels.start
+            offset = labels.run_columns.start - labels.first_block_column
             self._in_runs = slice(first + offset, last + offset)
             row = labels.runs.row_of[self._in_runs] - rows.start
             self._row = row.clamp(0, rows.stop - rows.start - 1).unsqueeze(0)
@@ -35,7 +35,7 @@ class LabelEntries:
             self._scatter(tile, torch.where(self._is_inside, new, self._gather(tile)))
 
     def negate(self, tile: Tensor) -> None:
-        """An infinity becomes NaN."""
+        """Flip the labels' signs. An infinite one becomes NaN, so that the loss shows it."""
         if self._exist:
             old = self._gather(tile)
             self._scatter(tile, torch.where(self._is_inside, 0 * old - old, old))

@@ -32,17 +32,17 @@ _TINY = -30.0
 def disagreement(kernel: type[Kernel], device: torch.device, dtype: torch.dtype) -> str | None:
     """Names the first result that differs, if any does."""
     with torch.no_grad(), full_precision():
-        for is_general in (False, True):
-            found = results(kernel, sample_block(is_general, dtype, device), is_general)
-            block = sample_block(is_general, torch.float64, torch.device("cpu"))
-            for name, expected in results(TorchKernel, block, is_general).items():
+        for has_options in (False, True):
+            found = results(kernel, sample_block(has_options, dtype, device), has_options)
+            block = sample_block(has_options, torch.float64, torch.device("cpu"))
+            for name, expected in results(TorchKernel, block, has_options).items():
                 error = (found[name].cpu() - expected).norm()
                 if not error <= _TOLERANCE * expected.norm():
                     return f"its {name} differ from the torch back end's by {error:.3g}"
     return None
 
 
-def sample_block(is_general: bool, dtype: torch.dtype, device: torch.device) -> Block:
+def sample_block(has_options: bool, dtype: torch.dtype, device: torch.device) -> Block:
     """Its features are sixteenths, so every dtype holds them and their dot products exactly."""
     generator = torch.Generator().manual_seed(0)
 
@@ -52,16 +52,16 @@ def sample_block(is_general: bool, dtype: torch.dtype, device: torch.device) -> 
     a, b = (integers(-4, 5, rows, _WIDTH).to(dtype) / 16 for rows in (_ROWS, _COLUMNS))
     scale = a.new_full((), 3.0, dtype=compute_dtype(dtype))
     # Runs of two, or of one to three. The block holds only some of their columns.
-    lengths = torch.arange(_ROWS, device=device) % 3 + 1 if is_general else None
-    labels = Labels(Runs(_ROWS, 2 * _ROWS, device, lengths), range(40, 275), start=7)
+    lengths = torch.arange(_ROWS, device=device) % 3 + 1 if has_options else None
+    labels = Labels(Runs(_ROWS, 2 * _ROWS, device, lengths), range(40, 275), 7)
     block = Block(Operand(a), Operand(b), scale, labels)
-    if not is_general:
+    if not has_options:
         return block
     ids = [(integers(0, 50, _ROWS) << bit, integers(0, 50, _COLUMNS) << bit) for bit in (0, 40)]
     return replace(block, ids=ids, threshold=integers(2, 9, _ROWS).to(scale.dtype) / 8)
 
 
-def results(kernel_type: type[Kernel], block: Block, is_general: bool) -> dict[str, Tensor]:
+def results(kernel_type: type[Kernel], block: Block, has_options: bool) -> dict[str, Tensor]:
     """Everything that the kernel's methods compute, by name."""
     m, n, like, runs = len(block.a), len(block.b), block.scale, block.labels.runs
     kernel, label_logits = kernel_type(block.a.features), like.new_zeros(runs.columns)
@@ -74,11 +74,11 @@ def results(kernel_type: type[Kernel], block: Block, is_general: bool) -> dict[s
         return grads
 
     def softmax(lse: Lse, log_weight: float) -> Softmax:
-        offset = torch.full_like(lse.max, 0.01) if is_general else None
+        offset = torch.full_like(lse.max, 0.01) if has_options else None
         return Softmax(lse.max, log_weight - lse.sum.clamp(min=0.5).log(), offset)
 
     sums = LogitSums()
-    if is_general:
+    if has_options:
         sums = LogitSums._make([*like.new_zeros(4, m), like.new_zeros(n), like.new_ones(m)])
         found |= {f"sums in {name}": x for name, x in sums._asdict().items()}
     rows, columns = Lse.empty([m], like), Lse.empty([n], like)

@@ -26,8 +26,8 @@ def _tma(block_m: int, block_n: int, num_warps: int, num_stages: int) -> Config:
     return Config(block_m, block_n, 64, num_warps, num_stages, TMA=True)
 
 
-# For half precision without GENERAL. These small tiles fit any GPU's shared memory, and two of
-# them share a multiprocessor, so that one's epilogue overlaps the other's matmul.
+# For half precision without HAS_OPTIONS. These small tiles fit any GPU's shared memory, and two
+# of them share a multiprocessor, so that one's epilogue overlaps the other's matmul.
 _SMALL = {
     LOGSUMEXP.value: Config(64, 128, 64, 4, 3),
     SOFTMAX_BACKWARD.value: Config(64, 128, 64, 4, 3),
@@ -51,16 +51,16 @@ MOST_CANDIDATES = 3
 _forced: list[int] = []
 
 
-def candidates(major: int, dtype: torch.dtype, epilogue: int, is_general: bool) -> list[Config]:
+def candidates(major: int, dtype: torch.dtype, epilogue: int, has_options: bool) -> list[Config]:
     if dtype == torch.float32:
-        return [Config(128, 32 if is_general else 64, 32, 8, 2)]
-    if is_general:
+        return [Config(128, 32 if has_options else 64, 32, 8, 2)]
+    if has_options:
         return [Config(64, 64, 64, 4, 3)]
     return [*_LARGE.get(major, {}).get(epilogue, ()), _SMALL[epilogue]]
 
 
-def choose_config(features: torch.Tensor, epilogue: int, is_general: bool) -> Config:
-    configs = candidates(generation(features.device), features.dtype, epilogue, is_general)
+def choose_config(features: torch.Tensor, epilogue: int, has_options: bool) -> Config:
+    configs = candidates(generation(features.device), features.dtype, epilogue, has_options)
     return configs[min(_forced[-1], len(configs) - 1) if _forced else 0]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from mpcl.kernels import triton_tile as tile
 from mpcl.kernels import triton_vectors as vectors
 from mpcl.kernels.float16 import Float16Features, half_product
 from mpcl.kernels.interface import Block, CrossEntropy, Grads, LogitSums, Lse, Operand, Softmax
@@ -23,7 +24,7 @@ from mpcl.kernels.triton_tile import LOGSUMEXP, SIGMOID_LOSS, SOFTMAX_BACKWARD, 
 
 # One launch covers a span of at most side² entries. A slab then takes 128 MiB, or 256 in float32.
 _SLAB_SIDE, _LSE_SIDE = 8192, 16384
-# In sides: 1,024 rows against 65,536 columns are one span.
+# In multiples of those sides, so 1,024 rows against 65,536 columns are one span.
 _LONGEST_SPAN = 8
 # Triton specialises on pointers and strides that are multiples of this, and TMA requires them.
 _ALIGNMENT = 16
@@ -76,8 +77,7 @@ class TritonKernel:
         grads: Grads,
     ) -> None:
         launcher = _TileLauncher(block, SOFTMAX_BACKWARD, label_grad, LogitSums(), rows, columns)
-        for _ in launcher.spans(grads, match_grad=float(match_grad)):
-            pass
+        launcher.run(grads, match_grad=float(match_grad))
 
     def sigmoid_loss(
         self, block: Block, bias: Tensor, sums: LogitSums, grads: Grads | None
@@ -126,11 +126,11 @@ class _TileLauncher:
         columns: Softmax | None = None,
     ) -> None:
         self._block, self._epilogue, self._sums = block, epilogue, sums
-        self._has_sums = any(x is not None for x in sums[:-1])
+        self._has_sums = any(x is not None for x in sums._replace(shift=None))
         offsets = [softmax.offset for softmax in (rows, columns) if softmax is not None]
-        is_general = self._has_sums or bool(block.ids)
-        is_general |= any(x is not None for x in (block.threshold, *offsets))
-        self._config = choose_config(block.a.features, epilogue.value, is_general)
+        has_options = self._has_sums or bool(block.ids)
+        has_options |= any(x is not None for x in (block.threshold, *offsets))
+        self._config = choose_config(block.a.features, epilogue.value, has_options)
 
         # The program takes a pointer for every vector, and reads it only under its flag.
         no_floats, no_ids = _unused(block.scale, torch.float32), _unused(block.scale, torch.int64)
@@ -142,8 +142,8 @@ class _TileLauncher:
             return {name: vector(x), f"has_{name}": int(x is not None)}
 
         def softmax_of(side: str, softmax: Softmax | None) -> dict[str, Any]:
-            top, log_weight, offset = softmax or (None, None, None)
-            both = {f"{side}_max": vector(top), f"{side}_log_weight": vector(log_weight)}
+            maximum, log_weight, offset = softmax or (None, None, None)
+            both = {f"{side}_max": vector(maximum), f"{side}_log_weight": vector(log_weight)}
             return both | optional(f"{side}_offset", offset)
 
         labels, ids = block.labels, [x.contiguous() for pair in block.ids for x in pair]
@@ -153,9 +153,9 @@ class _TileLauncher:
             "bias": no_floats,
             "label_rows": no_ids if labels.runs.length else labels.runs.row_of,
             "run_length": labels.runs.length,
-            "label_offset": labels.columns.start - labels.start,
-            "label_left": labels.start,
-            "label_right": labels.start + len(labels.columns),
+            "label_offset": labels.run_columns.start - labels.first_block_column,
+            "label_left": labels.first_block_column,
+            "label_right": labels.first_block_column + len(labels.run_columns),
             **optional("label_values", label_values),
             "row_ids": ids[0],
             "column_ids": ids[1],
@@ -171,25 +171,34 @@ class _TileLauncher:
             "has_columns": int(columns is not None),
             "match_grad": 0.0,
             "EPILOGUE": epilogue.value,
-            "GENERAL": is_general,
+            "HAS_OPTIONS": has_options,
             **self._config._asdict(),
         }
 
+    def run(self, grads: Grads, **arguments: Any) -> None:
+        for _ in self.spans(grads, **arguments):
+            pass
+
     def spans(self, grads: Grads | None, **arguments: Any) -> Iterator[_Span]:
+        """`run`, yielding each span's outputs once it is launched."""
         self._arguments |= arguments
         if grads is not None and grads.a is None and grads.b is None:
             grads = None
         side = _LSE_SIDE if self._epilogue == LOGSUMEXP and not self._has_sums else _SLAB_SIDE
         for rows, columns in self._block.tiles(side, _LONGEST_SPAN):
-            span = self._run(rows, columns, grads)
-            for plane, total in enumerate(self._sums[:4], start=2):
+            span, sums = self._run_span(rows, columns, grads), self._sums
+            for total, where, partials, plane in (
+                (sums.num_matches, rows, span.row_partials, tile.NUM_MATCHES),
+                (sums.match_sum, rows, span.row_partials, tile.MATCH_SUM),
+                (sums.num_dropped, rows, span.row_partials, tile.NUM_DROPPED),
+                (sums.kept_sum, rows, span.row_partials, tile.KEPT_SUM),
+                (sums.column_kept_sum, columns, span.column_partials, tile.COLUMN_KEPT_SUM),
+            ):
                 if total is not None:
-                    total[rows].add_(span.row_partials.total(plane))
-            if self._sums.column_kept_sum is not None:
-                self._sums.column_kept_sum[columns].add_(span.column_partials.total(2))
+                    total[where].add_(partials.total(plane.value))
             yield span
 
-    def _run(self, rows: slice, columns: slice, grads: Grads | None) -> _Span:
+    def _run_span(self, rows: slice, columns: slice, grads: Grads | None) -> _Span:
         block, config, like = self._block, self._config, self._block.scale
         a, b = block.a.converted(_aligned)[rows], block.b.converted(_aligned)[columns]
         row_tiles, column_tiles = cdiv(len(a), config.BLOCK_M), cdiv(len(b), config.BLOCK_N)
@@ -255,13 +264,18 @@ def _backpropagate_float16(
 
     grad_a = None if grads.a is None else grads.a[span.rows]
     grad_b = None if grads.b is None else grads.b[span.columns]
-    _launch_on_both_sides(
-        vectors.accumulate_program,
-        vectors.ACCUMULATE_ROWS,
-        side(grad_a, slab, block.b, span.columns, span.row_partials),
-        side(grad_b, slab.T, block.a, span.rows, span.column_partials),
-        *(slab_range, block.a.features.shape[1], block.a.converted(_aligned).shape[1]),
-    )
+    launches = [(grad_a, grad_b)]
+    storages = [x.untyped_storage() for x in (grad_a, grad_b) if x is not None]
+    if len(storages) == 2 and storages[0] is storages[1]:  # two programs would add to one address
+        launches = [(grad_a, None), (None, grad_b)]
+    for grad_a, grad_b in launches:
+        _launch_on_both_sides(
+            vectors.accumulate_program,
+            vectors.ACCUMULATE_ROWS,
+            side(grad_a, slab, block.b, span.columns, span.row_partials),
+            side(grad_b, slab.T, block.a, span.rows, span.column_partials),
+            *(slab_range, block.a.features.shape[1], block.a.converted(_aligned).shape[1]),
+        )
 
 
 def _aligned(operand: Operand) -> Tensor:
@@ -295,7 +309,8 @@ def _launch_on_both_sides(
     program: Any, rows_per_program: Any, rows: tuple[Any, ...], columns: tuple[Any, ...], *rest: Any
 ) -> None:
     """Each side's arguments end with its `_Partials`. A side of length 0 gets no program."""
-    programs = sum(cdiv(side[-3], rows_per_program.value) for side in (rows, columns))
+    lengths = (length for *_, length, _padded, _tiles in (rows, columns))
+    programs = sum(cdiv(length, rows_per_program.value) for length in lengths)
     _launch(program, (programs,), *rows, *columns, *rest)
 
 

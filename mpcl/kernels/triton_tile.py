@@ -23,6 +23,13 @@ INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 # Programs go down this many rows of tiles before they move right, so features stay in L2.
 _GROUP = tl.constexpr(8)
+# The planes of the partials. An `Lse` takes 0 and 1, and a float16 slab's residual takes 0.
+NUM_MATCHES, MATCH_SUM, NUM_DROPPED, KEPT_SUM = (tl.constexpr(plane) for plane in range(2, 6))
+COLUMN_KEPT_SUM = tl.constexpr(2)
+# The first guess at a float16 slab's scale. It fits if the largest |G| is below what would overflow
+# (65,504 times it) and leaves float16's normal range enough room for the small entries.
+_GUESSED_SCALE = tl.constexpr(2.0**-14)
+_SMALLEST_THAT_FITS, _LARGEST_THAT_FITS = tl.constexpr(2.0**-16), tl.constexpr(3.9)
 
 # Only the features and the outputs have a known alignment. Nothing else causes a new compilation.
 UNSPECIALISED = (
@@ -45,10 +52,10 @@ def tile_program(
     row_max, row_log_weight, row_offset, has_row_offset,
     column_max, column_log_weight, column_offset, has_column_offset, has_columns, match_grad,
     row_partials, column_partials, tile_totals, slab, has_slab, slab_range, is_retry,
-    EPILOGUE: tl.constexpr, GENERAL: tl.constexpr, TMA: tl.constexpr,
+    EPILOGUE: tl.constexpr, HAS_OPTIONS: tl.constexpr, TMA: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """Without GENERAL there are no ids, threshold, `LogitSums` or offsets, which saves registers.
+    """Without HAS_OPTIONS (ids, a threshold, `LogitSums`, offsets) it needs fewer registers.
 
     The columns `label_left:label_right` have labels, and column c is column c + `label_offset` of
     the runs. `label_values` takes their logits, or under SOFTMAX_BACKWARD gives their gradient.
@@ -58,13 +65,14 @@ def tile_program(
     with a scale that fits. Plane 0 of the partials takes the residual of rounding to float16.
     """
     IS_FLOAT16: tl.constexpr = EPILOGUE != LOGSUMEXP and slab.dtype.element_ty == tl.float16
-    slab_scale = tl.full((), 2.0**-14, tl.float32)
+    slab_scale = tl.full((), _GUESSED_SCALE, tl.float32)
     if IS_FLOAT16:  # noqa: SIM102 (this test is made by the compiler, the next by the program)
         if is_retry:
             largest = tl.load(slab_range)
-            if ((largest >= 2.0**-16) & (largest < 3.9)) | (largest == 0):
+            fits = (largest >= _SMALLEST_THAT_FITS) & (largest < _LARGEST_THAT_FITS)
+            if fits | (largest == 0):
                 return
-            slab_scale = tl.maximum(largest, 2.0**-100) * 2.0**-15
+            slab_scale = tl.maximum(largest, 2.0**-100) * 2.0**-15  # the largest becomes 2¹⁵
 
     m, n = bottom - top, right - left
     row_tiles, column_tiles = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
@@ -103,7 +111,7 @@ def tile_program(
     row_plane, column_plane = column_tiles * padded_rows, row_tiles * padded_columns
     matches = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
     dropped = tl.zeros((BLOCK_M, BLOCK_N), tl.int1)
-    if GENERAL:
+    if HAS_OPTIONS:
         is_masked = tl.full((), 1, tl.int1)
         is_label, others = _roles(rows, columns, m, n, label_row)
         if has_ids:
@@ -113,14 +121,16 @@ def tile_program(
         above = dots > _optional(threshold + row_at, has_threshold, float("inf"))[:, None]
         dropped = (matches & (drops_matches != 0)) | above
         if EPILOGUE != SOFTMAX_BACKWARD:  # noqa: SIM102
-            if has_sums:  # planes 2 on, in the order of `LogitSums`
+            if has_sums:
                 shifted = logits - _optional(shift + row_at, has_shift, 0.0)[:, None]
                 kept = tl.where(others & ~dropped, shifted, 0.0)
-                tl.store(row_partials + 2 * row_plane, tl.sum(matches.to(tl.float32), 1))
-                tl.store(row_partials + 3 * row_plane, tl.sum(tl.where(matches, shifted, 0.0), 1))
-                tl.store(row_partials + 4 * row_plane, tl.sum((others & dropped).to(tl.float32), 1))
-                tl.store(row_partials + 5 * row_plane, tl.sum(kept, 1))
-                tl.store(column_partials + 2 * column_plane, tl.sum(kept, 0))
+                tl.store(row_partials + NUM_MATCHES * row_plane, tl.sum(matches.to(tl.float32), 1))
+                match_sum = tl.sum(tl.where(matches, shifted, 0.0), 1)
+                tl.store(row_partials + MATCH_SUM * row_plane, match_sum)
+                num_dropped = tl.sum((others & dropped).to(tl.float32), 1)
+                tl.store(row_partials + NUM_DROPPED * row_plane, num_dropped)
+                tl.store(row_partials + KEPT_SUM * row_plane, tl.sum(kept, 1))
+                tl.store(column_partials + COLUMN_KEPT_SUM * column_plane, tl.sum(kept, 0))
 
     if EPILOGUE == LOGSUMEXP:
         if is_masked:
@@ -136,7 +146,7 @@ def tile_program(
                 grad += _softmax(logits, row_max, row_log_weight, row_at, 1)
             else:
                 grad = _softmax(logits, row_max, row_log_weight, row_at, 1)
-            if GENERAL:
+            if HAS_OPTIONS:
                 grad -= _optional(row_offset + row_at, has_row_offset, 0.0)[:, None]
                 grad -= _optional(column_offset + column_at, has_column_offset, 0.0)[None, :]
                 grad += tl.where(matches, match_grad, 0.0).to(tl.float32)
@@ -232,9 +242,9 @@ def _equal(row_ids, column_ids):
 
 @triton.jit
 def _store_lse(partials, plane, logits, AXIS: tl.constexpr):
-    top = tl.maximum(tl.max(logits, AXIS), LOWEST)
-    tl.store(partials, top)
-    tl.store(partials + plane, tl.sum(tl.exp(logits - tl.expand_dims(top, AXIS)), AXIS))
+    maximum = tl.maximum(tl.max(logits, AXIS), LOWEST)
+    tl.store(partials, maximum)
+    tl.store(partials + plane, tl.sum(tl.exp(logits - tl.expand_dims(maximum, AXIS)), AXIS))
 
 
 @triton.jit

@@ -40,7 +40,7 @@ def merge_lse_program(
 def _merge_lse(maxima, sums, partials, length, padded, tiles, index):
     at = index * MERGE_ROWS + tl.arange(0, MERGE_ROWS)
     is_real = at < length
-    top, total = tl.load(maxima + at, is_real, 0.0), tl.load(sums + at, is_real, 0.0)
+    maximum, total = tl.load(maxima + at, is_real, 0.0), tl.load(sums + at, is_real, 0.0)
     for first in range(0, tiles, STEP):
         tile = first + tl.arange(0, STEP)[:, None]
         place, mask = partials + tile * padded + at[None, :], (tile < tiles) & is_real[None, :]
@@ -48,11 +48,11 @@ def _merge_lse(maxima, sums, partials, length, padded, tiles, index):
             tl.load(place, mask, LOWEST),
             tl.load(place + tiles * padded, mask, 0.0),
         )
-        new_top = tl.maximum(top, tl.max(tile_max, 0))
-        total *= tl.exp(top - new_top)
-        total += tl.sum(tile_sum * tl.exp(tile_max - new_top[None, :]), 0)
-        top = new_top
-    tl.store(maxima + at, top, is_real)
+        new_max = tl.maximum(maximum, tl.max(tile_max, 0))
+        total *= tl.exp(maximum - new_max)
+        total += tl.sum(tile_sum * tl.exp(tile_max - new_max[None, :]), 0)
+        maximum = new_max
+    tl.store(maxima + at, maximum, is_real)
     tl.store(sums + at, total, is_real)
 
 
@@ -86,11 +86,11 @@ def cross_entropy_program(
         others_max = new_max
         k += 1
 
-    top = tl.maximum(positive, others_max)
-    others_sum *= tl.exp(others_max - top)
-    log_sum = _log1p(others_sum + (tl.exp(positive - top) - 1))
-    log_weight = (others_max - top) - log_sum
-    tl.store(loss + at, (top - positive) + log_sum + nan_unless_finite, is_real)
+    maximum = tl.maximum(positive, others_max)
+    others_sum *= tl.exp(others_max - maximum)
+    log_sum = _log1p(others_sum + (tl.exp(positive - maximum) - 1))
+    log_weight = (others_max - maximum) - log_sum
+    tl.store(loss + at, (maximum - positive) + log_sum + nan_unless_finite, is_real)
     tl.store(softmax_max + at, others_max, is_real)
     tl.store(softmax_log_weight + at, log_weight, is_real)
     tl.store(label_grad + start, -others_sum * tl.exp(-log_sum), is_real)

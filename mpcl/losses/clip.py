@@ -95,12 +95,13 @@ class ClipLoss(PairedLoss):
     def _compute(self, logits: Logits, batch: Pairs) -> Share:
         if batch.ids or self.label_smoothing:
             return self._compute_with_soft_targets(logits, batch)
-        diagonal, row_lse, column_lse, sums = logits.logsumexp(columns=True)
+        diagonal, row_lse, column_lse, sums = logits.logsumexp(with_columns=True)
         assert column_lse is not None
         image_to_text = logits.cross_entropy(diagonal, row_lse)
         text_to_image = logits.cross_entropy(diagonal, column_lse)
         total = _sum_and_backpropagate(logits, image_to_text, text_to_image)
-        return logits.mean(total, 2 * batch.texts.counts.total, logit_stats(logits, diagonal, sums))
+        stats = logit_stats(logits, diagonal, sums)
+        return logits.to_share(total, 2 * batch.texts.counts.total, stats)
 
     def _compute_with_soft_targets(self, logits: Logits, batch: Pairs) -> Share:
         """The same, where a row's target is not its own text alone: duplicates, and smoothing."""
@@ -111,7 +112,7 @@ class ClipLoss(PairedLoss):
         if smoothing:
             shift = all_sum(logits.call.peers, shift.sum(1, True) / max(pairs, 1)).expand_as(shift)
         diagonal, row_lse, column_lse, sums = logits.logsumexp(
-            columns=True, sum_matches=True, sum_kept=bool(smoothing), shift=shift
+            with_columns=True, sum_matches=True, sum_kept=bool(smoothing), shift=shift
         )
         assert column_lse is not None and sums.num_matches is not None
         directions = [logits.cross_entropy(diagonal, lse) for lse in (row_lse, column_lse)]
@@ -123,20 +124,21 @@ class ClipLoss(PairedLoss):
         if sums.match_sum is not None:  # duplicates="positive"
             positives, candidates = 1 + duplicates, torch.full_like(duplicates, pairs)
             count += 2 * all_sum(logits.call.peers, duplicates[0].sum())
-            gaps = sums.match_sum - duplicates * (diagonal - shift)
-            directions = [
-                _with_duplicates(x, positives, (1 - smoothing) * gaps) for x in directions
-            ]
+            duplicate_excess = (1 - smoothing) * (sums.match_sum - duplicates * (diagonal - shift))
+            directions = [_with_duplicates(x, positives, duplicate_excess) for x in directions]
         if sums.kept_sum is not None and sums.column_kept_sum is not None:
-            own = (candidates - 1) * (diagonal - shift)
+            uniform = smoothing * positives / candidates
+            # Turns a sum of S - shift over a row's other candidates into a sum of S - diagonal.
+            diagonal_term = (candidates - 1) * (diagonal - shift)
             directions = [
-                _with_smoothing(x, smoothing, smoothing * positives / candidates, kept_sum - own)
+                _with_smoothing(x, smoothing, uniform, kept_sum - diagonal_term)
                 for x, kept_sum in zip(
                     directions, (sums.kept_sum, sums.column_kept_sum), strict=True
                 )
             ]
+        # A duplicate has a target of 1 - smoothing in its row, and again in its column.
         total = _sum_and_backpropagate(logits, *directions, match_grad=-2 * (1 - smoothing))
-        return logits.mean(total, count, logit_stats(logits, diagonal, sums))
+        return logits.to_share(total, count, logit_stats(logits, diagonal, sums))
 
     def _check(
         self,
@@ -157,36 +159,37 @@ class ClipLoss(PairedLoss):
 def _sum_and_backpropagate(
     logits: Logits, rows: CrossEntropy, columns: CrossEntropy, *, match_grad: float = 0.0
 ) -> Tensor:
+    """This rank's sum of both directions' losses. Their gradient is left in `logits`."""
     label_grad = rows.label_grad + columns.label_grad
     logits.softmax_backward(label_grad, rows.softmax, columns.softmax, match_grad)
     return (rows.loss + columns.loss).sum(1)
 
 
-def _with_duplicates(plain: CrossEntropy, positives: Tensor, gaps: Tensor) -> CrossEntropy:
+def _with_duplicates(plain: CrossEntropy, positives: Tensor, excess: Tensor) -> CrossEntropy:
     """With targets T that sum to c, the loss is c * (-log p) - Σ T ∘ (S - s), where s is the row's
     own logit and p its probability. The gradient is c * softmax(S) - T.
 
     Args:
         positives: c.
-        gaps: Σ T ∘ (S - s) over the duplicates.
+        excess: Σ T ∘ (S - s) over the duplicates.
     """
     return CrossEntropy(
-        loss=positives * plain.loss - gaps,
+        loss=positives * plain.loss - excess,
         label_grad=positives * plain.label_grad + (positives - 1),
         softmax=plain.softmax._replace(log_weight=plain.softmax.log_weight + positives.log()),
     )
 
 
 def _with_smoothing(
-    sharp: CrossEntropy, smoothing: float, uniform: Tensor, gaps: Tensor
+    sharp: CrossEntropy, smoothing: float, uniform: Tensor, excess: Tensor
 ) -> CrossEntropy:
     """Each positive's target falls by `smoothing`, and every candidate's rises by `uniform`.
 
     Args:
-        gaps: Σ (S - s) over the candidates, where s is the row's own logit.
+        excess: Σ (S - s) over the candidates, where s is the row's own logit.
     """
     return CrossEntropy(
-        loss=sharp.loss - uniform * gaps,
+        loss=sharp.loss - uniform * excess,
         label_grad=sharp.label_grad + (smoothing - uniform),
         softmax=sharp.softmax._replace(offset=uniform),
     )

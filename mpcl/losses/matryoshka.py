@@ -57,7 +57,7 @@ class MatryoshkaLoss(Loss):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if overrides_forward(self.loss):
+        if overrides_forward(self.loss) or self.loss._forward_hooks or self.loss._forward_pre_hooks:
             return self._forward_by_prefix(*args, **kwargs)
         # All prefixes share one handshake and one exchange.
         return self.loss.run(Call(self, self._prefixes()), *args, **kwargs)
@@ -78,7 +78,7 @@ class MatryoshkaLoss(Loss):
         return Prefixes(self.dims, self.weights)
 
     def _forward_by_prefix(self, *args: Any, **kwargs: Any) -> Tensor:
-        """For a user's subclass, whose `forward` must see each prefix as plain features."""
+        """For a user's own `forward` or hooks, which must see each prefix as plain features."""
         names, inputs = self.positional[:2], Inputs()
         sides = [*args[:2], *(kwargs.pop(name, None) for name in names[len(args) :])]
         try:

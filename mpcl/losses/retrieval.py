@@ -142,7 +142,7 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
         logits.softmax_backward(entropy.label_grad, entropy.softmax)
 
         stats = logit_stats(logits, run_logits, sums, is_negative)
-        share = logits.mean(entropy.loss.sum(1), batch.queries.counts.total, stats)
+        share = logits.to_share(entropy.loss.sum(1), batch.queries.counts.total, stats)
         if self.all_pairs and batch.passages in share.grads:
             positives_grad = share.grads.pop(logits.extra[0].a)
             share.grads[batch.passages].index_add_(0, runs.starts, positives_grad)

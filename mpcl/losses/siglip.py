@@ -97,7 +97,7 @@ class SigLipLoss(PairedLoss):
         # Each logit's term stands alone, so one pass gives the loss and the gradient.
         total, bias_grad, diagonal, sums = logits.sigmoid_loss()
         stats = logit_stats(logits, diagonal, sums)
-        return logits.mean(total, batch.texts.counts.total, stats, bias_grad)
+        return logits.to_share(total, batch.texts.counts.total, stats, bias_grad)
 
     def _check(
         self,

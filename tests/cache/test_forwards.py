@@ -110,6 +110,22 @@ def test_once_gives_every_option_its_gradient_and_its_figures(loss, options):
     run_ranks(3, work)
 
 
+def test_once_does_not_round_its_rows_to_the_other_sides_dtype_and_passes_on_nan():
+    queries, passages = torch.randn(6, 8, requires_grad=True), torch.randn(6, 8).bfloat16()
+    loss, model = mpcl.RetrievalLoss(margin=0.5), Function(lambda _, **x: x)
+
+    def step():
+        others, queries.grad = {"passages": passages, "logit_scale": 2.0}, None
+        once = [{"queries": x} for x in queries.split(3)]
+        return mpcl.cached_backward(model, loss, [others], once=once)
+
+    expected = reference.retrieval_loss(queries.double(), passages.double(), 2.0, margin=0.5)
+    assert_equal(step(), expected, 1e-5)
+    assert_equal(queries.grad, torch.autograd.grad(expected, queries)[0], 1e-5)
+    passages[0, 0] = torch.inf
+    assert step().isnan() and queries.grad[:3].isnan().all()
+
+
 def test_faults_with_once_reach_every_rank():
     def work(rank):
         engine, loss = ENGINES["DDP"](Towers(SIGLIP)), SIGLIP.loss()

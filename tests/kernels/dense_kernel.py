@@ -55,7 +55,7 @@ def roles(block):
     """The logits, each label's column in the runs (else -1), the matches and the kept entries."""
     dots, labels = block.a.features @ block.b.features.T, block.labels
     places, rows = torch.full(dots.shape, -1), row_of(labels.runs)
-    for column, place in enumerate(labels.columns, labels.start):
+    for column, place in enumerate(labels.run_columns, labels.first_block_column):
         places[rows[place], column] = place
     matches = torch.zeros(dots.shape, dtype=torch.bool)
     for row_ids, column_ids in block.ids:

@@ -30,7 +30,7 @@ def faults(launch, architecture, judged_as=None):
 
 
 def softmax_backward(launches):
-    return [x for x in launches if x.kwargs.get("EPILOGUE") == 1 and not x.kwargs["GENERAL"]]
+    return [x for x in launches if x.kwargs.get("EPILOGUE") == 1 and not x.kwargs["HAS_OPTIONS"]]
 
 
 @pytest.mark.slow

@@ -76,6 +76,20 @@ def test_a_call_makes_few_launches(loss, passages, most, per_rank, size):
     assert len(noted) <= most + per_rank * size
 
 
+def test_no_launch_adds_to_one_gradient_from_both_sides(monkeypatch):
+    outputs = []
+
+    def note(program, grid, *args, **_):
+        if program.__name__ == "accumulate_program" and args[6] and args[15]:  # both have rows
+            outputs.append((args[0], args[9]))
+
+    monkeypatch.setattr(triton_kernel, "_launch", note)
+    loss = mpcl.RetrievalLoss(all_pairs=True)
+    with fake_group(1), Operations([]):
+        loss(*arguments_of(loss))
+    assert outputs and not any(torch._C._is_alias_of(*pair) for pair in outputs)
+
+
 def test_features_are_converted_once_however_many_spans_use_them():
     noted = launches(mpcl.ClipLoss(), 1, rows=20_000)
     assert noted.count("accumulate_program") > 4 and noted.count("to_float16_program") == 2

@@ -65,16 +65,16 @@ def shipped_launches(dtype, architecture):
 
     def work():
         for candidate in range(triton_configs.MOST_CANDIDATES):
-            for is_general in (False, True):
-                block = trial.sample_block(is_general, dtype, torch.device("cpu"))
+            for has_options in (False, True):
+                block = trial.sample_block(has_options, dtype, torch.device("cpu"))
                 with triton_configs.forced_candidate(candidate):
-                    trial.results(triton_kernel.TritonKernel, block, is_general)
+                    trial.results(triton_kernel.TritonKernel, block, has_options)
 
     def key(launch):
         if launch.program is not tile_program:
             return launch.program.__name__
         return tuple(
-            launch.kwargs[x] for x in ("EPILOGUE", "GENERAL", *triton_configs.Config._fields)
+            launch.kwargs[x] for x in ("EPILOGUE", "HAS_OPTIONS", *triton_configs.Config._fields)
         )
 
     return {key(launch): launch for launch in launches(work, architecture)}

@@ -101,5 +101,8 @@ def test_tf32_and_float16_accumulation_are_off_within_a_loss_and_restored(allow_
         assert products.noted == {(False, False)} and flags() == (True, True)
         for batch, value in zip(every_option([9]), values, strict=True):
             assert_equal(value, batch.dense(torch.float32)[0], 1e-5)
+        if HAS_NEW_FLAGS and torch.backends.fp32_precision == "tf32":
+            torch.backends.fp32_precision = "ieee"
+            assert not flags()[0], "the back end no longer follows the global setting"
 
     run_ranks(1, work)  # in a process of its own, since not every flag can be reset

@@ -51,6 +51,13 @@ def test_a_subclass_with_its_own_forward_sees_each_prefix():
     run_ranks(2, work)
 
 
+def test_a_hook_on_the_inner_loss_runs_for_each_prefix():
+    batch, inner = make_batch("ClipLoss", [5]), mpcl.ClipLoss()
+    inner.register_forward_hook(lambda module, arguments, value: 2 * value)
+    value = mpcl.MatryoshkaLoss(inner, DIMS, WEIGHTS)(**batch.local(0))
+    assert_equal(value, 2 * dense(batch)[0], 1e-10)
+
+
 def test_default_weights_half_precision_and_stats():
     a, b = torch.randn(2, 6, 8).half()
     loss = mpcl.MatryoshkaLoss(mpcl.ClipLoss(stats=True), [4, 8])

@@ -97,7 +97,7 @@ class Call:
         """The global loss, whose backward gives this rank's inputs their gradients.
 
         Args:
-            has_late_inputs: some rows came after the handshake, which so could not search them.
+            has_late_inputs: under `once`, the handshake came too early to search all rows for NaN.
         """
         with torch.no_grad():
             stats = [self._as_tensor(x) for both in share.stats.values() for x in both]
@@ -131,12 +131,12 @@ class Call:
                 ]
         return with_gradients(value, gradients)
 
-    def feature_gradients(self, share: Share, zero: Tensor) -> list[Gradient]:
-        """Those that this rank needs. `zero` is added to their factor, and may be NaN."""
+    def feature_gradients(self, share: Share, zero_or_nan: Tensor) -> list[Gradient]:
+        """Those that this rank needs. `zero_or_nan` is added to their factor."""
         grads = [(x.source, grad) for x, grad in share.grads.items() if x.source is not None]
         if not grads:
             return []
-        factor = _scaled(zero, share.factor, self._grad_multiplier(), share.count)
+        factor = _scaled(zero_or_nan, share.factor, self._grad_multiplier(), share.count)
         return [Gradient(source, grad, factor) for source, grad in grads]
 
     def _grad_multiplier(self) -> int:
@@ -173,7 +173,7 @@ class Call:
         """Every rank's `numbers`, once the ranks are known to agree and to have valid inputs."""
         peers, inputs = self.peers, self.inputs
         values = {f"{name}'s value": x for name, x in inputs.equal_values.items() if peers.size > 1}
-        # Counted from 1. Every rank sends it, so that all messages have one layout.
+        # The 1-based index of a failed check, or 0. Always sent, so that messages have one layout.
         failed_check: float | Tensor = 0
         for number, is_wrong in enumerate(inputs.deferred_checks.values(), start=1):
             failed_check = torch.where(is_wrong, number, failed_check)
@@ -204,12 +204,12 @@ def refuse(caller: str, error: ValueError, group: GroupLike, shakes_hands: bool)
     raise error
 
 
-def _scaled(zero: Tensor, x: Tensor | float, weight: float, count: Tensor | int) -> Tensor:
-    """zero + x * weight / count, in one launch."""
+def _scaled(base: Tensor, x: Tensor | float, weight: float, count: Tensor | int) -> Tensor:
+    """base + x * weight / count, in one launch."""
     if not isinstance(count, Tensor):
-        return torch.add(zero, x, alpha=weight / count)
+        return torch.add(base, x, alpha=weight / count)
     assert isinstance(x, Tensor)
-    return torch.addcdiv(zero, x, count, value=weight)
+    return torch.addcdiv(base, x, count, value=weight)
 
 
 def _differ(values: list[float]) -> bool:

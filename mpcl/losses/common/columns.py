@@ -23,11 +23,14 @@ class Columns:
         self._own = self._shard.counts.span(peers.rank)
         self._operands: dict[Hashable, tuple[Tensor, list[Operand]]] = {}
 
-    def operands(self, shard: Shard, rows: Tensor, prefixes: Sequence[slice]) -> list[Operand]:
+    def operands(
+        self, shard: Shard, rows: Tensor, prefixes: Sequence[slice], dtype: torch.dtype
+    ) -> list[Operand]:
         """A visit's rows, by prefix. A gather shows the same rows each time, and converts once."""
-        if shard not in self._operands or self._operands[shard][0] is not rows:
-            self._operands[shard] = rows, [Operand(rows[:, prefix]) for prefix in prefixes]
-        return self._operands[shard][1]
+        key = shard, dtype
+        if key not in self._operands or self._operands[key][0] is not rows:
+            self._operands[key] = rows, [Operand(rows[:, x].to(dtype)) for x in prefixes]
+        return self._operands[key][1]
 
     def own_lse(self, lse: Lse) -> Lse:
         """This rank's columns' logsumexp over all ranks' rows."""

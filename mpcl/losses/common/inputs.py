@@ -19,7 +19,7 @@ INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 @dataclass(eq=False)
 class Features(Shard):
-    """A matrix argument, detached. The handshake widens `counts` and `learns` to all ranks."""
+    """A matrix argument, detached. The handshake fills in all ranks' `counts` and `learns`."""
 
     # Whether any rank needs its gradient.
     learns: bool
@@ -59,7 +59,7 @@ class Inputs:
         # What must be equal on all ranks: as text, and as the values of 0-dim tensors.
         self.settings: dict[str, object] = {}
         self.equal_values: dict[str, Tensor] = {}
-        # What the handshake widens to all ranks.
+        # What the handshake completes with the other ranks' row counts and `learns`.
         self.sharded: dict[str, Features] = {}
         self.scalars: list[Scalar] = []
         # Error messages, each with a flag on the device that says whether it applies.
@@ -82,10 +82,12 @@ class Inputs:
 
     def converted(self, x: Tensor) -> Features:
         """A checked matrix in the form that is multiplied."""
+        wide = compute_dtype(self.dtype)
         if self.prefixes:
-            wide = x.to(compute_dtype(self.dtype))
-            x = torch.cat(self.prefixes.normalized(wide), 1)
-        return Features.of(x, self.dtype)
+            x = torch.cat(self.prefixes.normalized(x.to(wide)), 1)
+        # The rows of `once` come after the dtype was settled, and may be more precise than it.
+        dtype = self.dtype if x.dtype == self.dtype else _under_autocast(wide, x.device)
+        return Features.of(x, dtype)
 
     def matrix(self, name: str, x: Any) -> Tensor:
         if not (isinstance(x, Tensor) and x.ndim == 2 and x.shape[1] and x.dtype in FLOAT_DTYPES):

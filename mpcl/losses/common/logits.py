@@ -66,7 +66,8 @@ class Logits:
         runs: which of this rank's own columns each row labels.
         margin: drops an entry whose dot product exceeds the row's positive's by more than this.
         extra: products whose entries, but for their diagonal, join the same rows' logsumexp.
-        columns, own_columns: given only by `window`.
+        shared_columns, own_columns: given only by `window`. Its parent's exchange, and which of
+            this rank's columns its rows label.
     """
 
     call: Call
@@ -77,13 +78,13 @@ class Logits:
     drop_matches: bool = False
     margin: float | None = None
     extra: Sequence[Product] = ()
-    columns: Columns | None = None
+    shared_columns: Columns | None = None
     own_columns: slice = field(default_factory=lambda: slice(0, None))
 
     def __post_init__(self) -> None:
         call, self._products = self.call, [self.product, *self.extra]
         shards = [x for p in self._products for x in (p.b, *(s for i in p.ids for s in i.shards()))]
-        self._columns = self.columns or Columns(
+        self._columns = self.shared_columns or Columns(
             call.exchange, call.peers, list(dict.fromkeys(shards))
         )
         prefixes = call.inputs.prefixes
@@ -112,7 +113,7 @@ class Logits:
         a = replace(self.product.a, rows=features.rows, source=features.source)
         product = Product(a, self.product.b, ids)
         return replace(
-            self, product=product, runs=runs, columns=self._columns, own_columns=own_columns
+            self, product=product, runs=runs, shared_columns=self._columns, own_columns=own_columns
         )
 
     def positive_logits(self) -> Tensor:
@@ -123,25 +124,28 @@ class Logits:
     def logsumexp(
         self,
         *,
-        columns: bool = False,
+        with_columns: bool = False,
         sum_matches: bool = False,
         sum_kept: bool = False,
         shift: Tensor | None = None,
     ) -> Reduction:
-        """The first of a softmax's two passes. The other arguments ask for `LogitSums`."""
-        m, n = self.runs.rows, self.product.b.counts.total if columns else 0
+        """The first of a softmax's two passes: each row's logsumexp, and optionally each column's.
+
+        The last three arguments ask for `LogitSums`.
+        """
+        m, n = self.runs.rows, self.product.b.counts.total if with_columns else 0
         both = Lse.empty([len(self._prefixes), m + n], self.scale.value)
         row_lse, column_lse = both.part((..., slice(m))), both.part((..., slice(m, None)))
         label_logits = self._new_label_logits()
         sums = self._new_sums(sum_matches, sum_kept, shift)
-        if columns and sum_kept:
+        if with_columns and sum_kept:
             sums = sums._replace(column_kept_sum=self.call.zeros(len(self._prefixes), n))
         for k, span, block, _ in self._blocks(label_logits):
-            of_columns = column_lse.part((k, span)) if columns else None
+            of_columns = column_lse.part((k, span)) if with_columns else None
             self._kernel.logsumexp(block, row_lse.part(k), of_columns, _part(sums, k, span))
         if sums.column_kept_sum is not None:
             sums = sums._replace(column_kept_sum=self._columns.own_sum(sums.column_kept_sum))
-        own_lse = self._columns.own_lse(column_lse) if columns else None
+        own_lse = self._columns.own_lse(column_lse) if with_columns else None
         return Reduction(label_logits, row_lse, own_lse, sums)
 
     def cross_entropy(self, label_logits: Tensor, kept: Lse) -> CrossEntropy:
@@ -151,19 +155,20 @@ class Logits:
     def softmax_backward(
         self,
         label_grad: Tensor,
-        rows: Softmax,
-        columns: Softmax | None = None,
+        row_softmax: Softmax,
+        column_softmax: Softmax | None = None,
         match_grad: float = 0.0,
     ) -> None:
-        """The second pass: see `Kernel.softmax_backward`. `columns` is of the own columns."""
+        """The second pass: see `Kernel.softmax_backward`. `column_softmax` is [K, P]."""
         if not self._learning:
             return
-        columns = columns and self._columns.of_all_ranks(columns)
+        all_columns = column_softmax and self._columns.of_all_ranks(column_softmax)
         for k, span, block, grads in self._blocks(with_grads=True):
-            of_columns = columns and columns.part((k, span))
+            of_columns = all_columns and all_columns.part((k, span))
+            # An extra product's labels are its diagonal, which is not in the loss.
             of_labels = label_grad[k] if block.labels.runs is self.runs else None
             self._kernel.softmax_backward(
-                block, rows.part(k), of_columns, of_labels, match_grad, grads
+                block, row_softmax.part(k), of_columns, of_labels, match_grad, grads
             )
 
     def sigmoid_loss(self) -> SigmoidLoss:
@@ -181,14 +186,16 @@ class Logits:
         total, bias_grad = _stacked([functools.reduce(torch.add, x) for x in totals]).T
         return SigmoidLoss(total, bias_grad, label_logits, sums)
 
-    def mean(
+    def to_share(
         self,
         total: Tensor,
         count: Tensor | int,
         stats: Stats,
         bias_grad: Tensor | None = None,
     ) -> Share:
-        """The loss Σ total / count, with the gradients that the last pass left.
+        """This rank's share of the loss Σ total / count, with the last pass's gradients.
+
+        It may communicate, to sum the columns' gradient over the ranks.
 
         Args:
             total, bias_grad, stats: this rank's, each [K].
@@ -196,7 +203,7 @@ class Logits:
         rows = self.runs.rows
         count = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
         share = Share(self._weighted_sum(total), count, self.take_grads(), self.scale.value)
-        if not rows:  # elsewhere a scalar that is not finite reaches the labels' logits
+        if not rows:  # with no logits, nothing else would carry a NaN scale or bias into the loss
             scalars = [x.value for x in (self.scale, self.bias) if x is not None]
             share.total = share.total + nan_unless_finite(*scalars)
         if self.scale.learns:
@@ -204,7 +211,8 @@ class Logits:
         if self.bias is not None and bias_grad is not None and self.bias.learns:
             share.scalar_grads[self.bias] = self._weighted_sum(bias_grad)
         prefixes = self.call.inputs.prefixes
-        if prefixes and stats:  # every entry is a mean over something, so the loss's is over rows
+        if prefixes and stats:
+            # A stat is a sum and a count, so each prefix's loss is rescaled to a mean over rows.
             stats = {"loss": (total * self.product.a.counts.total / count, rows), **stats}
         for k, suffix in enumerate([f"/{dim}" for dim in prefixes.dims] if prefixes else [""]):
             for name, (sums, counts) in stats.items():
@@ -217,7 +225,7 @@ class Logits:
     def take_grads(self) -> dict[Features, Tensor]:
         """G @ b and G.T @ a by side, unscaled. Except in a window, summed over the ranks."""
         grads, self._row_grads = self._row_grads, {}
-        if self.columns is None:
+        if self.shared_columns is None:
             for side in self._learning:
                 if any(side is product.b for product in self._products):
                     grads[side] = self._columns.exchange.take_grad(side)
@@ -230,7 +238,9 @@ class Logits:
     def _blocks(
         self, label_logits: Tensor | None = None, with_grads: bool = False
     ) -> Iterator[tuple[int, slice, Block, Grads]]:
-        """Each block's prefix, its columns' place among all N, itself, and its gradients' place."""
+        """One pass. Yields a prefix's index, the block's slice of all N columns, the block, and the
+        buffers for its gradients. The kernel writes the labels' logits into `label_logits`.
+        """
         column_grads: dict[Shard, Tensor | None] = {}
         if with_grads:
             self._row_grads = {x: zero_grad(x.rows) for x in self._learning if x in self._operands}
@@ -242,7 +252,8 @@ class Logits:
                 piece, ids = visit[b], [x.in_visit(visit) for x in all_ids]
                 span = slice(piece.start, piece.start + len(piece.rows))
                 labels = self._labels(piece, is_extra=index > 0)
-                for k, operand in enumerate(self._columns.operands(b, piece.rows, self._prefixes)):
+                operands = self._columns.operands(b, piece.rows, self._prefixes, a.rows.dtype)
+                for k, operand in enumerate(operands):
                     if label_logits is not None and not index:
                         labels = labels._replace(logits=label_logits[k])
                     block = Block(
@@ -260,6 +271,7 @@ class Logits:
                     yield k, span, block, Grads(*(x if x is None else x[:, prefix] for x in grads))
 
     def _labels(self, piece: Piece, is_extra: bool) -> Labels:
+        """Where `piece` overlaps the own columns that these rows label."""
         runs = Runs(self.runs.rows, self.runs.rows, self.runs.device) if is_extra else self.runs
         offset = self.own_columns.start
         first = max(piece.own.start, offset)
@@ -268,7 +280,7 @@ class Logits:
         return Labels(runs, range(first - offset, last - offset), start)
 
     def _sides_that_need_a_gradient(self) -> list[Features]:
-        """For itself, or for the scale's: see `_scale_grad`."""
+        """Those that learn, and those that `_scale_grad` needs, though they may be frozen."""
         sides = list(dict.fromkeys(x for a, b, _ in self._products for x in (a, b)))
         learning = [x for x in sides if x.learns]
         if not self.scale.learns:
@@ -291,6 +303,7 @@ class Logits:
 
     def _rows_and_positives(self) -> list[tuple[Tensor, Tensor]]:
         positives = self.runs.first_rows(self.product.b.rows[self.own_columns])
+        positives = positives.to(self.product.a.rows.dtype)
         return [(self.product.a.rows[:, x], positives[:, x]) for x in self._prefixes]
 
     def _new_label_logits(self) -> Tensor:

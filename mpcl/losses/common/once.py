@@ -36,8 +36,7 @@ class RowScorer:
         tensors[self._first][span] = rows.detach()  # for `on_nonfinite` and `dump_dir`
         share = self._share_of(span, call.inputs.converted(rows))
         self._add(share)
-        zero = call.zeros()
-        return with_gradients(zero, call.feature_gradients(share, zero))
+        return with_gradients(call.zeros(), call.feature_gradients(share, 0 * share.total))
 
     def finish(self) -> Tensor:
         with self._call.computing():

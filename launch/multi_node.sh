@@ -4,24 +4,29 @@
 # Optional: ENV_FILE, MASTER_ADDR (the first host), MASTER_PORT (29500), SSH_PORT, PYTHON.
 set -eo pipefail
 source "$(dirname "$0")/common.sh"
-(($# >= 2)) || fail "usage: $0 HOSTFILE CONFIG [key=value ...] [--dry-run]"
+(($# >= 2)) || fail "usage: $0 HOSTFILE CONFIG [key=value ...] [--dry-run], or SCRIPT.py for CONFIG"
 hostfile=$1
 shift
 [[ $hostfile == /* ]] || hostfile=$PWD/$hostfile
 # Without the file, the runner would only warn and train on this node alone.
 [[ -f $hostfile ]] || fail "There is no hostfile $hostfile"
 
-# Find a bad config, or one that does not fit the hostfile, before any node is started.
-layout=$("$python" -m mpcl train "$@" --dry-run)
-ranks=$(awk '$1 == "ranks" { print $2; exit }' <<<"$layout")
 hosts=$(awk '!/^[ \t]*#/ && sub(/^slots=/, "", $2) { print $1, $2 + 0 }' "$hostfile")
-slots=$(awk '{ sum += $2 } END { print sum }' <<<"$hosts")
-((slots == ranks)) || fail "$hostfile has $slots slots, but engine.ranks is $ranks."
 # The runner gives ranks to GPUs as if all nodes were alike.
 (($(cut -d' ' -f2 <<<"$hosts" | sort -u | wc -l) == 1)) || fail "$hostfile: slots must be equal."
-for argument; do
-  [[ $argument != --dry-run ]] || exec printf '%s\n' "$layout"
-done
+
+program=("$@")
+if [[ $1 != *.py ]]; then
+  program=(-m mpcl train "$@")
+  # Find a bad config, or one that does not fit the hostfile, before any node is started.
+  layout=$("$python" "${program[@]}" --dry-run)
+  ranks=$(awk '$1 == "ranks" { print $2; exit }' <<<"$layout")
+  slots=$(awk '{ sum += $2 } END { print sum }' <<<"$hosts")
+  ((slots == ranks)) || fail "$hostfile has $slots slots, but engine.ranks is $ranks."
+  for argument; do
+    [[ $argument != --dry-run ]] || exec printf '%s\n' "$layout"
+  done
+fi
 
 runner=(
   "$python" -m deepspeed.launcher.runner --hostfile="$hostfile" --no_python --no_local_rank
@@ -31,7 +36,7 @@ runner=(
 if [[ -n ${NODE_RANK:-} && -v CUDA_VISIBLE_DEVICES ]]; then
   variables=("CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES" "${variables[@]}")
 fi
-rank=(env --chdir="$PWD" "${variables[@]}" "$python" -u -m mpcl train "$@")
+rank=(env --chdir="$PWD" "${variables[@]}" "$python" -u "${program[@]}")
 
 if [[ -n ${NODE_RANK:-} ]]; then
   exec "${runner[@]}" --no_ssh --node_rank="$NODE_RANK" "${rank[@]}"

@@ -42,16 +42,20 @@ class Faults:
     def error(self) -> Exception | None:
         return self._fault.error if self._fault else None
 
-    def record(self, error: Exception) -> None:
-        if self._fault is None or _severity(error) > self._fault.severity:
-            self._fault = Fault(error, _severity(error))
+    def record(self, error: Exception, later_stages: int = 0) -> None:
+        """A stage's first failure outranks those of the `later_stages`, which get placeholders."""
+        severity = _severity(error)
+        if self._fault is None:
+            self._fault = Fault(error, severity + later_stages * (severity == _FAILURE))
+        elif severity > self._fault.severity:
+            self._fault = Fault(error, severity)
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, later_stages: int = 0) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.record(error)
+            self.record(error, later_stages)
 
     def share(
         self, groups: Sequence[Peers], numbers: Mapping[str, float] | None = None

@@ -84,7 +84,8 @@ class Block:
 class Lse(NamedTuple):
     """A running logsumexp of each row or column, `max + log(sum)`, as in online softmax.
 
-    `max` lies between the largest logit and the logsumexp, up to rounding.
+    `max` is the largest logit. In a pass over rows and columns at once, it may lie anywhere from
+    there up to the logsumexp.
     """
 
     max: Tensor

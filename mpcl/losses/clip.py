@@ -57,7 +57,7 @@ class ClipLoss(PairedLoss):
         timeout: float = DEFAULT_TIMEOUT,
         on_nonfinite: str = "propagate",
         dump_dir: Folder = None,
-        stats: bool = False,
+        stats: bool | str = False,
     ) -> None:
         options = Options(
             group=group,

@@ -81,7 +81,7 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
         timeout: float = DEFAULT_TIMEOUT,
         on_nonfinite: str = "propagate",
         dump_dir: Folder = None,
-        stats: bool = False,
+        stats: bool | str = False,
     ) -> None:
         options = Options(
             group=group,

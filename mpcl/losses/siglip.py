@@ -54,7 +54,7 @@ class SigLipLoss(PairedLoss):
         timeout: float = DEFAULT_TIMEOUT,
         on_nonfinite: str = "propagate",
         dump_dir: Folder = None,
-        stats: bool = False,
+        stats: bool | str = False,
     ) -> None:
         options = Options(
             group=group,

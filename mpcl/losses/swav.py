@@ -69,7 +69,7 @@ class SwAVLoss(SwappedPrediction):
         timeout: float = DEFAULT_TIMEOUT,
         on_nonfinite: str = "propagate",
         dump_dir: Folder = None,
-        stats: bool = False,
+        stats: bool | str = False,
     ) -> None:
         options = Options(
             group=group,

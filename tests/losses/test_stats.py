@@ -59,3 +59,37 @@ def test_no_figures_unless_asked_for():
     loss = mpcl.ClipLoss()
     loss(torch.eye(2), torch.eye(2), 1.0)
     assert loss.stats == {}
+
+
+def test_all_adds_the_recall_the_scale_and_the_bias():
+    def work(rank):
+        ids = ["passage_ids", "query_ids", "passage_counts"]
+        for batch, exchange in (
+            (make_batch("ClipLoss", SPLIT, given=["text_ids"]), "ring"),
+            (make_batch("SigLipLoss", SPLIT, given=["image_ids"]), "bidir"),
+            (make_batch("RetrievalLoss", SPLIT, given=ids, all_pairs=True, margin=0.0), "sliced"),
+        ):
+            x = batch.arguments
+            rows, columns = list(x.values())[:2]
+            counts = x.get("passage_counts", torch.ones(9, dtype=torch.int64))
+            first = counts.cumsum(0) - counts
+            rows += 0.7 * columns[first]
+            column_ids = next(x[name] for name in x if name.endswith("_ids"))
+            is_negative = column_ids[first, None] != column_ids
+            if "query_ids" in x:
+                is_negative[:, first] &= x["query_ids"][:, None] != x["query_ids"]
+            dots = rows @ columns.T
+            hardest = dots.masked_fill(~is_negative, -torch.inf).amax(1)
+            recall = (dots[:, first].diagonal() > hardest).double().mean()
+            assert 0 < recall < 1
+
+            batch.check(rank, stats="all", exchange=exchange)
+            loss = getattr(mpcl, batch.loss)(**batch.options, stats="all", exchange=exchange)
+            loss(**batch.local(rank))
+            assert_equal(loss.stats["recall@1"], recall, 1e-10)
+            assert (loss.stats["logit_scale"], loss.stats.get("logit_bias", -2)) == (4, -2)
+
+    run_ranks(3, work)
+    collapsed = mpcl.MatryoshkaLoss(mpcl.ClipLoss(stats="all"), [2, 3])
+    collapsed(torch.ones(4, 3), torch.ones(4, 3), 1.0)
+    assert collapsed.stats["recall@1/2"] == collapsed.stats["recall@1/3"] == 0

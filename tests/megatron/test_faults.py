@@ -129,3 +129,29 @@ def test_a_rank_that_never_starts_the_step_is_named():
         dist.barrier()
 
     Setup(pp=2, dp=2).run(work)
+
+
+@each_schedule
+def test_a_wrong_message_or_a_left_over_loss_func_is_named(setup):
+    def work(cluster):
+        job = Job(cluster, CLIP)
+        right = job.stages[0].packing.seq_length
+        fails_everywhere(
+            job, ValueError, f"seq_length={right} and micro_batch_size=2", seq_length=8
+        )
+
+        def with_loss_func(data_iterator, model):
+            tokens = torch.tensor(8)
+            return model(next(data_iterator)), lambda x: (x[0].sum(), tokens, {"lm loss": tokens})
+
+        def narrowed(data_iterator, model):
+            output, to_arguments = job.forward_step(data_iterator, model)
+            return output.float() if torch.is_tensor(output) else output, to_arguments
+
+        fails_everywhere(
+            job, ValueError, "still returns a loss_func", forward_step_func=with_loss_func
+        )
+        fails_everywhere(job, ValueError, "or set pipeline_dtype", forward_step_func=narrowed)
+        assert_exact(job)
+
+    setup.run(work)

@@ -1,14 +1,14 @@
-"""The head, the packing and `cpu_mode`, on one process. The layout test splits them over ranks."""
+"""The head and the packing, on one process. The layout test splits them over ranks."""
+
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from megatron.core import pipeline_parallel
-from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer import TransformerConfig
 
 import mpcl
-from mpcl.integrations.megatron import ContrastiveHead, TowerPacking, cpu_mode, install
+from mpcl.integrations.megatron import ContrastiveHead, TowerPacking
 
 
 def make_config(**options):
@@ -79,15 +79,26 @@ def test_towers_of_any_shapes_travel_in_one_tensor():
         TowerPacking(make_config(context_parallel_size=2), shapes)
 
 
-def test_cpu_mode_and_install_put_everything_back():
-    def state():
-        owners = (torch, torch.Tensor, torch.cuda, torch.cuda.random, pipeline_parallel, schedules)
-        return [{n: x for n, x in vars(owner).items() if callable(x)} for owner in owners]
+def test_a_row_without_a_token_has_finite_gradients_in_float16():
+    head = ContrastiveHead(make_config(params_dtype=torch.float16), [8], 4)
+    hidden = torch.randn(3, 2, 8).half().requires_grad_()
+    features, scale = head(hidden, masks=[torch.tensor([[1, 1, 0], [0, 0, 0]])])
+    mpcl.ClipLoss()(features, torch.eye(2, 4), scale).backward()
+    assert not features[1].any() and hidden.grad[:2, 0].all() and not hidden.grad[:, 1].any()
+    assert all(x.grad.isfinite().all() for x in (hidden, *head.parameters()))
 
-    with cpu_mode():  # its first use imports modules
-        pass
-    before = state()
-    with pytest.raises(KeyError), cpu_mode(), install(mpcl.ClipLoss()):
-        assert torch.zeros(1, device="cuda").is_cpu and state() != before
-        raise KeyError
-    assert state() == before
+
+def test_a_head_may_have_no_parameters_and_skip_a_tower():
+    options = {"pooling": ["first", "last"], "learn_scale": False, "logit_scale": 20}
+    head, hidden = ContrastiveHead(make_config(), [8, 8], **options), torch.randn(3, 2, 8)
+    skipped, features, scale = head(None, hidden)
+    assert skipped is None and scale.tolist() == [20] and not head.state_dict()
+    torch.testing.assert_close(features, F.normalize(hidden[-1]))
+    torch.testing.assert_close(head(hidden, None)[0], F.normalize(hidden[0]))
+
+
+def test_a_released_state_dict_gives_the_same_outputs():
+    stored = torch.load(Path(__file__).with_name("head-state-format-1.pt"))
+    head = ContrastiveHead(make_config(), [8, 5], 4, logit_bias=0.0)
+    head.load_state_dict(stored["state"])
+    torch.testing.assert_close(list(head(*stored["towers"])), stored["outputs"])

@@ -1,6 +1,7 @@
 """The loss reductions and the callback under NeMo's own MegatronParallel."""
 
 import dataclasses
+import runpy
 
 import lightning
 import pytest
@@ -12,7 +13,7 @@ from nemo.lightning.megatron_parallel import CallbackConnector, MegatronParallel
 from mpcl.integrations.nemo import ClipMegatronLoss, GlobalBatchCallback, SigLipMegatronLoss
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
-from tests.harness.docs import blocks
+from tests.harness.docs import ROOT
 from tests.harness.ranks import run_ranks
 from tests.layouts.table import CASES
 from tests.megatron.job import Job, Setup, assert_exact, microbatch_by_microbatch
@@ -149,16 +150,11 @@ def test_a_reduction_has_nemos_return_shapes():
     assert_equal(reduction.reduce([figures] * 2), reference.clip_loss(features, features, 2), 1e-5)
 
 
-def test_the_script_in_the_docs(monkeypatch):
-    (block,) = (
-        b for b in blocks("docs/nemo.md") if b.marker == "tested in tests/nemo/test_lightning.py"
-    )
+def test_the_example_learns(monkeypatch):
     monkeypatch.setattr(torch.distributed, "init_process_group", _only_once())
 
     def work(_):
-        script = {"__name__": "__main__"}
-        exec(block.code, script)
-        return script["losses"]
+        return runpy.run_path(str(ROOT / "examples/nemo_clip.py"))["losses"]
 
     losses = run_ranks(4, work)[-1]
     assert losses[-1] < losses[0] / 2

@@ -4,17 +4,21 @@ from mpcl.extras import needs_extra
 
 with needs_extra("megatron"):
     from mpcl.integrations.megatron.cpu import cpu_mode
+    from mpcl.integrations.megatron.embedder import as_embedder
     from mpcl.integrations.megatron.head import ContrastiveHead
     from mpcl.integrations.megatron.one_pass import microbatch_loss_func
     from mpcl.integrations.megatron.packing import TowerPacking
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
+    from mpcl.integrations.megatron.towers import runs_tower
 
 __all__ = [
     "ContrastiveHead",
     "TowerPacking",
+    "as_embedder",
     "cpu_mode",
     "global_batch_schedule",
     "install",
     "microbatch_loss_func",
+    "runs_tower",
 ]

@@ -7,14 +7,18 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from mpcl.cache.patch import patched
+from mpcl.integrations.megatron import cpu_optimizer, cpu_training
+from mpcl.integrations.megatron.cpu_training import ignore
 
-_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
-_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
+_DEVICE, _CPU = torch.device, torch.device("cpu")
 
 
 @contextmanager
@@ -22,7 +26,8 @@ def cpu_mode() -> Iterator[None]:
     """Run unmodified megatron-core on the CPU and gloo, for tests and for debugging a layout.
 
     Build and run the model inside the block. CUDA's generator becomes the CPU's, and
-    `torch.compile` does nothing. All is put back on exit.
+    `torch.compile` does nothing. All is put back on exit. For Megatron-LM's `pretrain()`, import
+    it before the block and parse the arguments within: they then choose gloo and the local layers.
     """
     with ExitStack() as stack:
         for owner, name, value in _replacements():
@@ -37,15 +42,18 @@ def cpu_mode() -> Iterator[None]:
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name in _FACTORIES:
         yield torch, name, _on_cpu(getattr(torch, name))
+    yield torch, "device", _Device
+    yield DeviceMesh, "__init__", _cpu_mesh(DeviceMesh.__init__)
     yield Tensor, "cuda", lambda self, *_, **__: self
     yield Tensor, "type", _type
     yield torch.nn.Module, "cuda", lambda self, *_, **__: self
 
     yield torch.cuda, "current_device", lambda: _CPU
-    yield torch.cuda, "synchronize", _ignore
+    for name in ("synchronize", "set_device", "empty_cache"):
+        yield torch.cuda, name, ignore
     yield torch.cuda, "is_current_stream_capturing", lambda: False
     yield torch.cuda, "stream", lambda _: nullcontext()
-    for name in ("Stream", "current_stream", "default_stream"):
+    for name in ("Stream", "current_stream", "default_stream", "Event"):
         yield torch.cuda, name, _Stream
 
     for module in (torch.cuda, torch.cuda.random):
@@ -54,9 +62,28 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
         yield module, "set_rng_state", _set_rng_state
     yield megatron_random, "_set_cuda_rng_state", _set_rng_state
 
+    yield parallel_state, "get_nccl_options", ignore
+
     # Without Transformer Engine, 0.16 uses this name but never defines it.
     yield moe_utils, "te_general_gemm", None
     yield token_dispatcher, "maybe_move_tensor_to_cpu", _to_host
+
+    yield from cpu_optimizer.replacements()
+    yield from cpu_training.replacements()
+
+
+class _StandsForDevice(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kind = args[0] if args else kwargs.get("type", kwargs.get("device"))
+        # `current_device()` gives no number here, and may come as an index or in "cuda:{}".
+        return _CPU if str(kind).startswith("cuda") else _DEVICE(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _DEVICE)
+
+
+class _Device(metaclass=_StandsForDevice):
+    pass
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -67,6 +94,10 @@ def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return factory(*args, **kwargs)
 
     return make
+
+
+def _cpu_mesh(init: Callable[..., None]) -> Callable[..., None]:
+    return lambda self, device_type, *args, **kwargs: init(self, "cpu", *args, **kwargs)
 
 
 def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -85,12 +116,10 @@ def _set_rng_state(state: Tensor, *_: Any, **__: Any) -> None:
     torch.set_rng_state(state)
 
 
-def _ignore(*_: Any, **__: Any) -> None:
-    pass
-
-
 class _Stream:
-    __init__ = synchronize = wait_stream = wait_event = _ignore
+    """Or an event."""
+
+    __init__ = synchronize = wait_stream = wait_event = record = wait = ignore
 
     def record_event(self) -> "_Stream":
         return self

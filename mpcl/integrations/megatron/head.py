@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from mpcl.comm import Peers, all_sum, resolve
+from mpcl.comm import Peers, resolve
+from mpcl.integrations.megatron.mixed_dtypes import repair_distributed_optimizer
+from mpcl.integrations.megatron.pooling import POOLINGS, Split, pool
+from mpcl.kernels import compute_dtype
+from mpcl.losses.common.options import one_of
 
 
 class ContrastiveHead(nn.Module):
@@ -23,7 +26,9 @@ class ContrastiveHead(nn.Module):
     Args:
         config: Megatron's config.
         widths: each tower's hidden width.
-        embed_dim: the features' width.
+        embed_dim: the features' width, or None for no projection.
+        pooling: "mean", or the "first" or "last" token that counts; or one of these for each tower.
+        learn_scale: False fixes the scale, which is then not in the `state_dict`.
         share_projection: one projection for all towers, as for queries and passages.
         logit_scale: the multiplier's first value. Its logarithm is learned.
         max_logit_scale: the multiplier's limit.
@@ -35,8 +40,10 @@ class ContrastiveHead(nn.Module):
         self,
         config: Any,
         widths: Sequence[int],
-        embed_dim: int,
+        embed_dim: int | None = None,
         *,
+        pooling: str | Sequence[str] = "mean",
+        learn_scale: bool = True,
         share_projection: bool = False,
         logit_scale: float = 1 / 0.07,
         max_logit_scale: float = 100.0,
@@ -51,76 +58,87 @@ class ContrastiveHead(nn.Module):
             )
         if share_projection and len(set(widths)) != 1:
             raise ValueError(f"share_projection needs towers of one width; got {widths}.")
+        poolings = pooling if isinstance(pooling, list | tuple) else [pooling] * len(widths)
+        self.poolings = [one_of("pooling", x, POOLINGS) for x in poolings]
+        if len(self.poolings) != len(widths):
+            raise ValueError(f"pooling must name one way, or one for each of {len(widths)} towers.")
         self.config, self.widths, self._groups = config, list(widths), pg_collection
         self.projections = nn.ModuleList(
-            nn.Linear(width, embed_dim, bias=False, dtype=config.params_dtype)
+            nn.Identity()
+            if embed_dim is None
+            else nn.Linear(width, embed_dim, bias=False, dtype=config.params_dtype)
             for width in (widths[:1] if share_projection else widths)
         )
-        self.logits = _Logits(logit_scale, max_logit_scale, logit_bias, _wide(config.params_dtype))
+        dtype = compute_dtype(config.params_dtype)
+        self.logits = ScaleAndBias(logit_scale, max_logit_scale, logit_bias, learn_scale, dtype)
+        repair_distributed_optimizer()
 
     def forward(
-        self, *towers: Tensor, masks: Sequence[Tensor | None] | None = None
-    ) -> tuple[Tensor, ...]:
-        """Each tower is this rank's `[sequence, rows, width]`, and is pooled by its mean.
+        self,
+        *towers: Tensor | None,
+        masks: Sequence[Tensor | None] | None = None,
+        cu_seqlens: Sequence[Any] | None = None,
+    ) -> tuple[Tensor | None, ...]:
+        """Each tower is this rank's `[sequence, rows, width]`, or None, which gives None.
 
-        A mask, `[rows, sequence]`, is true for the tokens that count: mark one to pool a class or
-        end-of-text token. It is split for context parallelism as the tokens were, and is whole
-        under sequence parallelism.
+        Args:
+            masks: for each tower None, or `[rows, sequence]`, true for the tokens that count. A
+                mask is split for context parallelism as the tokens were, and is whole under
+                sequence parallelism. A row without a token gets zeros.
+            cu_seqlens: for each tower None, or the whole pack's `cu_seqlens` or `PackedSeqParams`.
+                That tower is `[tokens, 1, width]`, and gives a feature for each sequence.
         """
-        masks = [None] * len(towers) if masks is None else masks
-        if [x.shape[2:] for x in towers] != [(w,) for w in self.widths] or len(masks) != len(
-            towers
-        ):
-            raise ValueError(
-                f"ContrastiveHead takes one [sequence, rows, width] tensor for each of the widths "
-                f"{self.widths}, and as many masks or none; got {[list(x.shape) for x in towers]} "
-                f"and {len(masks)} masks."
-            )
-        features = []
-        for index, (hidden, mask) in enumerate(zip(towers, masks, strict=True)):
+        masks, packings = ([None] * len(towers) if x is None else x for x in (masks, cu_seqlens))
+        self._check(towers, masks, packings)
+        features: list[Tensor | None] = []
+        for index, hidden in enumerate(towers):
+            if hidden is None:
+                features.append(None)
+                continue
+            pooling, packing = self.poolings[index], packings[index]
+            split = self._split(needs_order=pooling != "mean" or packing is not None)
+            x = pool(hidden, pooling, masks[index], packing, split)
             projection = self.projections[index % len(self.projections)]
-            projected = projection(self._pool(hidden, mask).to(hidden.dtype))
-            features.append(F.normalize(projected.to(_wide(projected.dtype)), dim=-1))
-        return *features, *self.logits()
+            if not isinstance(projection, nn.Identity):
+                x = projection(x.to(hidden.dtype))
+            features.append(_normalized(x.to(compute_dtype(x.dtype))))
+        return *features, *self.logits(next(x for x in features if x is not None))
 
-    def _pool(self, hidden: Tensor, mask: Tensor | None) -> Tensor:
-        tp, cp = self._sequence_peers()
-        length, rows, _ = hidden.shape
-        if mask is None:
-            counts = hidden.new_full((rows,), length, dtype=torch.int64)
-        elif mask.shape == (rows, length * tp.size):
-            own = mask.bool().T[tp.rank * length : (tp.rank + 1) * length]
-            hidden, counts = torch.where(own[..., None], hidden, 0), own.sum(0)
-        else:
+    def _check(self, towers: Sequence[Tensor | None], masks: Any, packings: Any) -> None:
+        shapes = [None if x is None else list(x.shape) for x in towers]
+        fits = all(s is None or s[2:] == [w] for s, w in zip(shapes, self.widths, strict=False))
+        if not (fits and any(shapes) and len(towers) == len(self.widths)):
             raise ValueError(
-                f"a mask must be [rows, sequence], here [{rows}, {length * tp.size}]; "
-                f"got {list(mask.shape)}."
+                "ContrastiveHead takes one [sequence, rows, width] tensor for each of the widths "
+                f"{self.widths}; got {shapes}."
             )
-        sums = torch.cat([hidden.sum(0, dtype=_wide(hidden.dtype)), counts[:, None]], dim=1)
-        sums = _SumOverSequence.apply(sums, tp, cp)
-        return sums[:, :-1] / sums[:, -1:].detach().clamp(min=1)
+        for name, given in (("masks", masks), ("cu_seqlens", packings)):
+            is_bare = isinstance(given, Tensor) and given.ndim == 1
+            if is_bare or not hasattr(given, "__len__") or len(given) != len(towers):
+                raise ValueError(
+                    f"{name} must be a list with an entry, or None, for each of the "
+                    f"{len(towers)} towers."
+                )
 
-    def _sequence_peers(self) -> tuple[Peers, Peers]:
-        """The tensor- and context-parallel ranks over which a sequence is split."""
-        groups, tp, cp = self._groups, Peers(), Peers()
-        if self.config.sequence_parallel:
+    def _split(self, needs_order: bool) -> Split:
+        config, groups, tp, cp = self.config, self._groups, Peers(), Peers()
+        if config.sequence_parallel:
             tp = resolve(groups.tp if groups else parallel_state.get_tensor_model_parallel_group())
-        if self.config.context_parallel_size > 1:
+        if config.context_parallel_size > 1:
             cp = resolve(groups.cp if groups else parallel_state.get_context_parallel_group())
-        return tp, cp
+            if needs_order and getattr(config, "attention_cp_layout", None) == "contiguous":
+                raise ValueError(
+                    "first- and last-token pooling and packed sequences need Megatron's zigzag "
+                    'split. Leave attention_cp_layout="contiguous" out, or mark the token with a '
+                    'mask under pooling="mean".'
+                )
+        return Split(tp, cp)
 
 
-class _SumOverSequence(torch.autograd.Function):
-    """Megatron averages gradients over cp, so backward sums over it. Over tp it does neither."""
-
-    @staticmethod
-    def forward(ctx: Any, share: Tensor, tp: Peers, cp: Peers) -> Tensor:
-        ctx.cp = cp
-        return all_sum(cp, all_sum(tp, share.clone()))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return all_sum(ctx.cp, gradient.clone(memory_format=torch.contiguous_format)), None, None
+def _normalized(x: Tensor) -> Tensor:
+    """A row of zeros gets no gradient. `F.normalize` gives it 1e12, which overflows float16."""
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x / torch.where(norm == 0, math.inf, norm)
 
 
 class _AtMost(torch.autograd.Function):
@@ -136,26 +154,34 @@ class _AtMost(torch.autograd.Function):
         return torch.where(ctx.is_over, gradient.clamp(min=0), gradient), None
 
 
-class _Logits(nn.Module):
-    """The scale and bias. Of shape (1,), so that Megatron's optimizers do not decay them."""
+class ScaleAndBias(nn.Module):
+    """Each is of shape (1,), so that Megatron's optimizers do not decay it."""
 
-    def __init__(self, scale: float, limit: float, bias: float | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, scale: float, limit: float, bias: float | None, learns: bool, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.log_scale = nn.Parameter(torch.tensor([math.log(scale)], dtype=dtype))
-        self.bias = None if bias is None else nn.Parameter(torch.tensor([bias], dtype=dtype))
-        self._log_limit = math.log(limit)
+        self._scale, self._log_limit, self._bias = scale, math.log(limit), bias
+        self.log_scale = nn.Parameter(torch.empty(1, dtype=dtype)) if learns else None
+        self.bias = None if bias is None else nn.Parameter(torch.empty(1, dtype=dtype))
+        self.reset_parameters()
 
-    def forward(self) -> tuple[Tensor, ...]:
-        scale = _AtMost.apply(self.log_scale, self._log_limit).exp()
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.log_scale, math.log(self._scale)), (self.bias, self._bias)):
+            if parameter is not None and value is not None:
+                nn.init.constant_(parameter, value)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
+        """A fixed scale takes the device and dtype of `features`."""
+        if self.log_scale is None:
+            scale = features.new_full((1,), self._scale)
+        else:
+            scale = _AtMost.apply(self.log_scale, self._log_limit).exp()
         return (scale,) if self.bias is None else (scale, self.bias.clone())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "_Logits":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ScaleAndBias":
         def keep_precision(x: Tensor) -> Tensor:
             moved = fn(x)
-            return moved if moved.dtype == _wide(moved.dtype) else x.to(moved.device)
+            return moved if moved.dtype == compute_dtype(moved.dtype) else x.to(moved.device)
 
         return super()._apply(keep_precision, recurse)
-
-
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -1,6 +1,7 @@
 """Puts mpcl's schedule into training loops that look theirs up by name."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,34 +9,52 @@ from typing import Any
 from megatron.core import pipeline_parallel
 
 from mpcl.cache import Keep, LossLike, ReplayTolerance
-from mpcl.integrations.megatron.schedule import global_batch_schedule
-
-_NAME = "get_forward_backward_func"
+from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
 
 
 @contextmanager
 def install(
-    loss: LossLike, *, keep: Keep = 0, once: int = 0, replay_tolerance: ReplayTolerance = "auto"
+    loss: LossLike, *, keep: Keep = 0, once: Once = 0, replay_tolerance: ReplayTolerance = "auto"
 ) -> Iterator[None]:
     """Within the block, Megatron's `get_forward_backward_func` gives `global_batch_schedule(loss)`.
 
-    It is for Megatron-LM's `pretrain()` and megatron-bridge, which take no schedule. The name is
-    rebound in every `megatron` module that has imported it, or does so within the block.
+    It is for Megatron-LM's `pretrain()` and megatron-bridge, which take no schedule. The function
+    is replaced in every module that has imported it, under any name, or does so within the block.
+    A block that ends without the schedule having run warns.
     """
     schedule = global_batch_schedule(loss, keep=keep, once=once, replay_tolerance=replay_tolerance)
-
-    def get_forward_backward_func(*_: Any, **__: Any) -> Any:
-        return schedule
-
     previous = pipeline_parallel.get_forward_backward_func
+    is_open, has_run = True, False
+
+    def forward_backward(**keywords: Any) -> Any:
+        nonlocal has_run
+        has_run = True
+        return schedule(**keywords)
+
+    def get_forward_backward_func(*args: Any, **kwargs: Any) -> Any:
+        # An object may still hold this function after the block.
+        return forward_backward if is_open else previous(*args, **kwargs)
+
     _rebind(previous, get_forward_backward_func)
     try:
         yield
     finally:
+        is_open = False
         _rebind(get_forward_backward_func, previous)
+    if not has_run:
+        warnings.warn(
+            "the block of mpcl's install() ended, and its schedule never ran. If the block "
+            "trained, it did so on Megatron's own schedule, without mpcl's loss: the loop got its "
+            "schedule before the block, or calls one directly. Give that loop "
+            "global_batch_schedule(loss).",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _rebind(old: Any, new: Any) -> None:
-    for name, module in list(sys.modules.items()):
-        if name.startswith("megatron.") and getattr(module, "__dict__", {}).get(_NAME) is old:
-            setattr(module, _NAME, new)
+    for module_name, module in list(sys.modules.items()):
+        if module_name != global_batch_schedule.__module__:  # which runs Megatron's own
+            namespace = getattr(module, "__dict__", {})
+            for name in [name for name, value in list(namespace.items()) if value is old]:
+                setattr(module, name, new)

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -14,7 +14,6 @@ from torch import Tensor
 from mpcl.cache import (
     Counts,
     Engine,
-    Faults,
     Keep,
     LossLike,
     ReplayTolerance,
@@ -25,18 +24,22 @@ from mpcl.cache import (
 from mpcl.cache.output import map_tensors
 from mpcl.cache.state import Tracker
 from mpcl.comm import all_sum, resolve
-from mpcl.integrations.megatron import settings, tape
+from mpcl.integrations.megatron import settings, tape, towers
 from mpcl.integrations.megatron.buckets import reducing_in_order
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
+from mpcl.integrations.megatron.message import Message
 from mpcl.integrations.megatron.rerun import undo_if_rerun
-from mpcl.integrations.megatron.stage import Part, blank_message
+from mpcl.integrations.megatron.stage import Part
+from mpcl.integrations.megatron.training_loop import TrainingLoop
+from mpcl.losses.common.base import Loss
 from mpcl.losses.common.options import whole
 
 Results = list[dict[str, Tensor]]
+Once = int | Literal["split"]
 
 
 def global_batch_schedule(
-    loss: LossLike, *, keep: Keep = 0, once: int = 0, replay_tolerance: ReplayTolerance = "auto"
+    loss: LossLike, *, keep: Keep = 0, once: Once = 0, replay_tolerance: ReplayTolerance = "auto"
 ) -> Callable[..., Results]:
     """What `get_forward_backward_func()` returns, but with the whole batch as negatives.
 
@@ -51,11 +54,14 @@ def global_batch_schedule(
         keep: how many microbatches keep their graph on this stage, and so run forward only once:
             a count, "all", or a size such as "12GiB" for their activations.
         once: this many microbatches, the last of each step, give only the loss's first argument:
-            SigLIP's images or a retrieval loss's queries. They run once, and keep nothing.
+            SigLIP's images or a retrieval loss's queries. They run once, and keep nothing. With
+            "split", `forward_step` gets each batch for either tower in turn: see `runs_tower`.
         replay_tolerance: how far the second pass's outputs may be from the first's, relative to
             their norm. "auto" goes by dtype, and None turns the check off.
     """
-    check_options(loss, keep, replay_tolerance, bool(whole("once", once, 0)))
+    if once != "split":
+        whole('once, unless it is "split",', once, 0)
+    check_options(loss, keep, replay_tolerance, bool(once))
 
     def forward_backward(*, model: Any, forward_only: bool = False, **keywords: Any) -> Results:
         engine = _MegatronEngine(model, 0 if forward_only else once, forward_only, keywords)
@@ -78,13 +84,14 @@ def logged(value: Tensor, stats: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _MegatronEngine(Engine):
-    def __init__(self, model: Any, once: int, forward_only: bool, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, once: Once, forward_only: bool, keywords: dict[str, Any]
+    ) -> None:
         self.parts = model if isinstance(model, list) else [model]
-        self._keywords, self._once, self._training = (
-            keywords | {"model": model},
-            once,
-            not forward_only,
-        )
+        self._keywords, self._training = keywords | {"model": model}, not forward_only
+        given, self._splits = keywords["num_microbatches"], once == "split"
+        self._counts = Counts(given, given) if once == "split" else Counts(given - once, once)
+        self._loop = TrainingLoop(keywords["forward_step_func"])
         self._config = config = get_model_config(self.parts[0])
         self._groups = groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
         self.group, self.model_axes = groups.dp, [groups.tp, groups.cp, groups.pp]
@@ -99,14 +106,17 @@ class _MegatronEngine(Engine):
         self._sources: dict[int, tape.Source] = {}
         # The batches that each part read for each microbatch, if it may have to again.
         self._tapes: dict[tuple[int, int], tape.Tape] = {}
-        sent = functools.partial(blank_message, config, groups, keywords)
-        self._parts = {id(x): Part(x, index, sent) for index, x in enumerate(self.parts)}
+        message = Message(config, groups, keywords)
+        stages, stage = groups.pp.size(), groups.pp.rank()
+        self._parts = {
+            id(x): Part(x, index, message, (len(self.parts) - index) * stages - stage - 1)
+            for index, x in enumerate(self.parts)
+        }
 
     def prepare(self, step: Step) -> Counts:
-        keywords, groups = self._keywords, self._groups
+        keywords, groups, counts = self._keywords, self._groups, self._counts
         settings.refuse_unsupported(self._config, not self._training)
-        counts = Counts(keywords["num_microbatches"] - self._once, self._once)
-        if self._once:
+        if counts.once:
             settings.refuse_short_first_pass(self._config, counts, len(self.parts))
         if self.runs_loss:
             refuse_model_parallel_peers(step.objective.peers(), groups.dp)
@@ -120,8 +130,8 @@ class _MegatronEngine(Engine):
         return counts
 
     def first_pass(self, step: Step) -> None:
-        def run(part: Part, index: int, forward: Callable[[tape.Tape | None], Any]) -> Any:
-            batches = tape.Tape() if step.may_replay(index) else None
+        def run(part: Part, index: int, forward: Callable[..., Any]) -> Any:
+            batches = tape.Tape() if self._splits or step.may_replay(index) else None
             output = step.run_first(lambda: forward(batches), part.index)
             if batches is not None:
                 self._tapes[part.index, index] = batches
@@ -137,14 +147,20 @@ class _MegatronEngine(Engine):
     def second_pass(self, step: Step) -> None:
         factor = self._surrogate_factor() if self.runs_loss else 1.0
 
-        def run(part: Part, turn: int, forward: Callable[[tape.Tape | None], Any]) -> Any:
+        def run(part: Part, turn: int, forward: Callable[..., Any]) -> Any:
             if (index := turn - step.counts.once) < 0:
-                output = step.run_once(lambda: forward(None), part.index)
+                other = self._tapes[part.index, turn].for_other_tower() if self._splits else None
+                output = step.run_once(lambda: forward(other, tower=0), part.index)
             else:
+                if index == 0 and part.feeds_loss:
+                    step.finish_once()
+                    with step.faults.recording():
+                        self._loop.validate(step.value)
                 batches = self._tapes.pop((part.index, index), tape.Tape()).rewound()
                 part.reuse_input(index, step.is_kept(index, part.index))
-                output = step.run_again(index, lambda: forward(batches), part.index)
-            if not self._feeds_loss(part):
+                with self._loop.not_counting():
+                    output = step.run_again(index, lambda: forward(batches), part.index)
+            if not part.feeds_loss:
                 return part.with_input_gradient(output)
             is_whole = step.faults.error is None and output.requires_grad
             return output * factor if is_whole else output + part.zero()
@@ -187,7 +203,7 @@ class _MegatronEngine(Engine):
 
         def forward_step(iterator: Any, model: Any, *more: Any) -> tuple[Any, Any]:
             part = self._parts[id(model)]
-            forward = functools.partial(self._forward, step.faults, part, iterator, more)
+            forward = functools.partial(self._forward, step, part, iterator, more)
             return run(part, next(turns[id(model)]), forward), loss_func
 
         with ExitStack() as stack:
@@ -204,28 +220,48 @@ class _MegatronEngine(Engine):
             )
 
     def _forward(
-        self, faults: Faults, part: Part, iterator: Any, more: Any, batches: tape.Tape | None
+        self,
+        step: Step,
+        part: Part,
+        iterator: Any,
+        more: Any,
+        batches: tape.Tape | None,
+        tower: int = 1,
     ) -> Any:
         """The user's forward_step and, on the last stage, the loss's arguments."""
         if source := self._sources.get(id(iterator)):
             iterator = tape.Reader(source, batches)
-        users = self._keywords["forward_step_func"]
-        output, to_arguments = part.forward(lambda: users(iterator, part.model, *more), faults)
-        if self._feeds_loss(part) and to_arguments is not None:
-            # Megatron calls a loss_func outside its autocast.
-            with faults.recording(), settings.outside_autocast(self._config):
-                return to_arguments(output)
+        users, faults, loss = self._keywords["forward_step_func"], step.faults, step.objective.spec
+        with towers.running(tower if self._splits else None):
+            output, to_arguments = part.forward(lambda: users(iterator, part.model, *more), faults)
+            if part.feeds_loss:
+                # Megatron calls a loss_func outside its autocast.
+                with faults.recording(), settings.outside_autocast(self._config):
+                    arguments = output if to_arguments is None else to_arguments(output)
+                    _refuse_a_loss_func(arguments, loss)
+                    return towers.of_running_tower(arguments, loss)
         return output
-
-    def _feeds_loss(self, part: Part) -> bool:
-        return self.runs_loss and part.model is self.parts[-1]
 
     def _surrogate_factor(self) -> Tensor | float:
         """Undoes Megatron's division by microbatches or tokens, and leaves a mean over dp × cp."""
-        microbatches, groups = self._keywords["num_microbatches"], self._groups
+        microbatches, groups = sum(self._counts), self._groups
         if not self._config.calculate_per_token_loss:
             return microbatches
         own = self._tokens * microbatches * groups.cp.size()
         total = torch.full((1,), own, device=torch.cuda.current_device())
         rounded_reciprocal = 1.0 / all_sum(resolve(groups.dp), total)[0]  # as Megatron's
         return 1 / (rounded_reciprocal.double() * groups.dp.size() * groups.cp.size())
+
+
+def _refuse_a_loss_func(arguments: Any, loss: Loss | None) -> None:
+    """Megatron's returns `(loss, report)` or `(loss, tokens, report)`."""
+    if loss is None or not isinstance(arguments, tuple) or len(arguments) not in (2, 3):
+        return
+    first, report = arguments[0], arguments[-1]
+    is_scalar = isinstance(first, Tensor) and first.ndim < 2 and first.numel() == 1
+    if is_scalar and isinstance(report, Mapping) and not set(loss.positional[:1]) & {*loss.shared}:
+        raise ValueError(
+            "forward_step still returns a loss_func, which gave a loss and a report. Under mpcl's "
+            "schedule its second result maps the last stage's output to the loss's arguments, "
+            f"({', '.join(loss.positional)}), as in `lambda output: output`."
+        )

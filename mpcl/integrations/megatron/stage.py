@@ -1,7 +1,7 @@
 """Runs the user's forward_step on one part of the model, and keeps the pipeline moving."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,20 +10,17 @@ from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
 from mpcl.cache import Faults, patched
-from mpcl.integrations.megatron.groups import Groups
+from mpcl.integrations.megatron.message import Message
 
 logger = logging.getLogger(__name__)
 
 
 class Part:
-    """One of this rank's model chunks.
+    """One of this rank's model chunks. It sends `message` on, unless no stage is later."""
 
-    Args:
-        sent: a tensor of the shape, dtype and device that the next stage expects.
-    """
-
-    def __init__(self, model: nn.Module, index: int, sent: Callable[[], Tensor]) -> None:
-        self.model, self.index, self._sent = model, index, sent
+    def __init__(self, model: nn.Module, index: int, message: Message, later_stages: int) -> None:
+        self.model, self.index, self._message = model, index, message
+        self._later_stages, self.feeds_loss = later_stages, not later_stages
         self._received: list[Tensor] = []
         self._kept_inputs: dict[int, list[Tensor]] = {}
 
@@ -42,16 +39,18 @@ class Part:
 
     def forward(self, forward_step: Callable[[], Any], faults: Faults) -> tuple[Any, Any]:
         """The output and the function that maps it to the loss's arguments, or placeholders."""
-        with faults.recording():
+        with faults.recording(self._later_stages):
             try:
                 output, to_arguments = forward_step()
-                return output, to_arguments
             except Exception:
                 # Peers inside one of the model's collectives may never hear of it, so say it now.
                 if faults.error is None:
                     logger.exception("forward_step failed; every rank raises after this pass")
                 raise
-        sent = self._sent()
+            if not self.feeds_loss:
+                self._message.check(output)
+            return output, to_arguments
+        sent = self._message.blank()
         return sent + self.zero().to(sent), None
 
     def remember_input(self, microbatch: int) -> None:
@@ -74,19 +73,3 @@ class Part:
         """A zero that gives the previous stage the gradient that it waits for."""
         zero = torch.zeros((), device=torch.cuda.current_device())
         return sum((x.flatten()[:0].sum() for x in self._received), zero)
-
-
-def blank_message(config: Any, groups: Groups, keywords: Mapping[str, Any]) -> Tensor:
-    """Zeros of the shape that the schedule, given these keywords, receives between stages."""
-    device = torch.cuda.current_device()
-    if groups.pp.size() == 1:
-        return torch.zeros((), device=device)
-    shards = groups.cp.size() * (groups.tp.size() if config.sequence_parallel else 1)
-    length = keywords.get("decoder_seq_length") or keywords["seq_length"] or shards
-    width = config.hidden_size
-    if getattr(config, "enable_mhc_connections", False):
-        width *= config.mhc_num_residual_streams
-    shape = (length // shards, keywords["micro_batch_size"] or 1, width)
-    if adjust := keywords.get("adjust_tensor_shapes_fn"):
-        _, (shape, *_) = adjust([shape], [shape])
-    return torch.zeros(shape, dtype=config.pipeline_dtype, device=device)

@@ -55,12 +55,18 @@ class Tape:
     """Each batch, with the generators as they were after it: the source may have drawn on them."""
 
     def __init__(self) -> None:
-        self.recorded: deque[tuple[Any, RandomState]] = deque()
+        self.recorded: deque[tuple[Any, RandomState | None]] = deque()
         self.is_rewound = False
 
     def rewound(self) -> "Tape":
         self.is_rewound = True
         return self
+
+    def for_other_tower(self) -> "Tape":
+        """The same batches for another microbatch, which draws its own random numbers."""
+        other = Tape()
+        other.recorded.extend((copy_batch(batch), None) for batch, _ in self.recorded)
+        return other.rewound()
 
 
 class Reader:
@@ -85,7 +91,8 @@ class Reader:
                 "forward_step must read the same batches each time that it runs."
             )
         batch, generators = tape.recorded.popleft()
-        generators.restore()
+        if generators:
+            generators.restore()
         return batch
 
     def __getattr__(self, name: str) -> Any:

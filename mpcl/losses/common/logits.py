@@ -210,17 +210,24 @@ class Logits:
             share.scalar_grads[self.scale] = self._scale_grad(share.grads)
         if self.bias is not None and bias_grad is not None and self.bias.learns:
             share.scalar_grads[self.bias] = self._weighted_sum(bias_grad)
-        prefixes = self.call.inputs.prefixes
-        if prefixes and stats:
+        if self.call.inputs.prefixes and stats:
             # A stat is a sum and a count, so each prefix's loss is rescaled to a mean over rows.
             stats = {"loss": (total * self.product.a.counts.total / count, rows), **stats}
-        for k, suffix in enumerate([f"/{dim}" for dim in prefixes.dims] if prefixes else [""]):
-            for name, (sums, counts) in stats.items():
-                share.stats[name + suffix] = (
-                    sums[k],
-                    counts[k] if torch.is_tensor(counts) else counts,
-                )
+        share.stats = self.by_prefix(stats)
         return share
+
+    def by_prefix(self, stats: Stats) -> Stats:
+        """Stats of shape [K] as one entry for each prefix."""
+        prefixes = self.call.inputs.prefixes
+        return {
+            name + suffix: (sums[k], counts[k] if torch.is_tensor(counts) else counts)
+            for k, suffix in enumerate([f"/{dim}" for dim in prefixes.dims] if prefixes else [""])
+            for name, (sums, counts) in stats.items()
+        }
+
+    def negatives_only(self) -> "Logits":
+        """The same rows and columns, where all matches are dropped and nothing else is."""
+        return replace(self, drop_matches=True, margin=None, extra=(), shared_columns=self._columns)
 
     def take_grads(self) -> dict[Features, Tensor]:
         """G @ b and G.T @ a by side, unscaled. Except in a window, summed over the ranks."""
@@ -310,7 +317,7 @@ class Logits:
         return self.scale.value.new_empty(len(self._prefixes), self.runs.columns)
 
     def _new_sums(self, matches: bool, kept: bool, shift: Tensor | None) -> LogitSums:
-        stats = self.call.options.stats
+        stats = bool(self.call.options.stats)
 
         def zeros(is_needed: bool) -> Tensor | None:
             return self.call.zeros(len(self._prefixes), self.runs.rows) if is_needed else None

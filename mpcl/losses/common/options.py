@@ -25,7 +25,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     on_nonfinite: str = "propagate"
     dump_dir: Folder = None
-    stats: bool = False
+    stats: bool | str = False
 
     def __post_init__(self) -> None:
         one_of("exchange", self.exchange, EXCHANGES)
@@ -33,7 +33,7 @@ class Options:
         one_of("backend", self.backend, BACKENDS)
         one_of("handshake", self.handshake, (True, False))
         one_of("on_nonfinite", self.on_nonfinite, ("propagate", "raise"))
-        one_of("stats", self.stats, (True, False))
+        one_of("stats", self.stats, (True, False, "all"))
         positive("timeout", self.timeout)
         if isinstance(self.group, str):
             one_of("group, as a string,", self.group, ("local",))

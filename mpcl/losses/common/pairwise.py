@@ -10,6 +10,7 @@ from mpcl.losses.common.call import Call, Share
 from mpcl.losses.common.inputs import Inputs
 from mpcl.losses.common.logits import Logits
 from mpcl.losses.common.once import RowScorer
+from mpcl.losses.common.stats import ranking_stats
 
 Batch = TypeVar("Batch")
 
@@ -27,7 +28,7 @@ class PairwiseLoss(Loss, Generic[Batch]):
         """`forward`, as part of a given call: `MatryoshkaLoss` passes its own."""
         batch = self._open(call, *args, **kwargs)
         with call.computing():
-            share = self._compute(self._logits(call, batch), batch)
+            share = self._share(self._logits(call, batch), batch)
         return call.finish(share)
 
     def scorer(self, others: Arguments, call: Call | None = None) -> Scorer:
@@ -40,7 +41,13 @@ class PairwiseLoss(Loss, Generic[Batch]):
         call.exchange = "gather"
         with call.computing():
             logits = self._logits(call, batch)
-        return RowScorer(logits, lambda window: self._compute(window, batch), self.once_remedy)
+        return RowScorer(logits, lambda window: self._share(window, batch), self.once_remedy)
+
+    def _share(self, logits: Logits, batch: Batch) -> Share:
+        share = self._compute(logits, batch)
+        if self.options.stats == "all":
+            share.stats |= ranking_stats(logits)
+        return share
 
     def _open(self, call: Call, *args: Any, **kwargs: Any) -> Batch:
         with call.checking() as inputs:

@@ -1,5 +1,7 @@
 """The entries of `loss.stats` for the losses on a matrix of logits."""
 
+import math
+
 from torch import Tensor
 
 from mpcl.kernels import LogitSums
@@ -36,3 +38,21 @@ def logit_stats(
         "negative_logit": (negatives.sum(1), num_negatives.sum(1)),
         "candidates": ((num_positives + num_negatives).sum(1), runs.rows),
     }
+
+
+def ranking_stats(logits: Logits) -> Stats:
+    """What `stats="all"` adds. Its pass must follow `to_share`, since it restarts the exchange."""
+    runs, own = logits.runs, logits.own_columns
+    label_logits, others, _, _ = logits.negatives_only().logsumexp()
+    is_negative = ~runs.is_first
+    for ids in logits.product.ids:
+        differs = runs.spread(ids.rows) != ids.columns.rows[own]
+        is_negative = is_negative & (
+            differs if ids.has_id is None else differs | ~ids.has_id.rows[own]
+        )
+    hardest = others.max.maximum(runs.max(label_logits.masked_fill(~is_negative, -math.inf)))
+    # A tie is a miss, or a collapsed model would have full recall.
+    hits = (runs.first(label_logits) > hardest).sum(1)
+    scalars = {"logit_scale": logits.scale, "logit_bias": logits.bias}
+    values: Stats = {name: (x.value, 1) for name, x in scalars.items() if x is not None}
+    return logits.by_prefix({"recall@1": (hits, runs.rows)}) | values

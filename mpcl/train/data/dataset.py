@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from mpcl.train.data.config import DataConfig
-from mpcl.train.data.order import IndexedOrder, Order, ShardOrder
+from mpcl.train.data.order import IndexedOrder, Order, Samples, ShardOrder
 from mpcl.train.data.records import DataError, Indexed, Picture, Query, Record, UnreadableError
 from mpcl.train.data.sources import Source, open_source
 from mpcl.train.data.stream import TrainingBatches, prefetch
@@ -72,15 +72,26 @@ class Dataset:
         )
         return TrainingBatches(order, pin_memory)
 
+    def samples(self, count: int, seed: int, split: Literal["train", "eval"] = "train") -> Samples:
+        """`count` rows of shuffled epochs, for a loader that takes them by index, as Megatron's."""
+        source = self._source(split)
+        if not isinstance(source, Indexed):
+            raise DataError("tar shards cannot be read by index. Use a table, a folder or JSONL.")
+        return Samples(IndexedOrder(self._recipe, 1, 0, 1, seed, source), count, split == "train")
+
+    def _source(self, split: str) -> Source:
+        if split not in self._sources:
+            raise DataError("there is nothing to evaluate on. Set data.eval.")
+        return self._sources[split]
+
     def evaluation_batches(
         self, *, rows: int, rank: int, world_size: int, split: Literal["train", "eval"] = "eval"
     ) -> Iterator[Batch]:
         """Each record once, unaugmented. All ranks get as many batches; `valid` marks real rows."""
-        if split not in self._sources:
-            raise DataError("there is nothing to evaluate on. Set data.eval.")
+        source = self._source(split)
 
         def produce(worker: int) -> Iterator[Batch]:
-            records = self._evaluation_records(self._sources[split])
+            records = self._evaluation_records(source)
             for step, first in enumerate(records):
                 # Of a global batch, only this rank's rows are kept.
                 batch = itertools.chain([first], itertools.islice(records, rows * world_size - 1))

@@ -16,7 +16,7 @@ import numpy as np
 
 from mpcl.train.data.records import DataError, Indexed, Record, UnreadableError
 from mpcl.train.data.shards import Shards
-from mpcl.train.data.tasks import Example, Recipe
+from mpcl.train.data.tasks import Batch, Example, Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class Order(ABC):
     def steps(self, position: list[Cursor], worker: int) -> Iterator[Step]:
         """One worker's share of the batches after `position`. The workers take turns."""
 
-    def _example(self, record: Record, random: Random, skipped: Skipped) -> Example | None:
+    def _example(self, record: Record, random: Random | None, skipped: Skipped) -> Example | None:
         try:
             return self.recipe.example(record, random)
         except UnreadableError as error:
@@ -116,24 +116,56 @@ class IndexedOrder(Order):
         batch = self.rows * self.world_size
         for start in itertools.count(position[0][0] + worker * batch, self.workers * batch):
             places = start + self.rank * self.rows + np.arange(self.rows)
-            epochs, indices = np.divmod(places, len(self.source))
-            for epoch in np.unique(epochs):
-                within = epochs == epoch
-                indices[within] = permute(indices[within], len(self.source), f"{self.seed}/{epoch}")
             skipped: Skipped = {}
-            examples = [
-                self._readable(index, Random((self.seed << 64) + place), skipped)
-                for index, place in zip(indices.tolist(), places.tolist(), strict=True)
-            ]
-            yield examples, skipped, [start + batch]
+            yield self.examples(places, skipped), skipped, [start + batch]
 
-    def _readable(self, index: int, random: Random, skipped: Skipped) -> Example:
+    def examples(
+        self, places: np.ndarray, skipped: Skipped, training: bool = True
+    ) -> list[Example]:
+        """Those at these places of the endless sequence of epochs."""
+        epochs, indices = np.divmod(places, len(self.source))
+        for epoch in np.unique(epochs):
+            within = epochs == epoch
+            indices[within] = permute(indices[within], len(self.source), f"{self.seed}/{epoch}")
+        return [
+            self._readable(index, Random((self.seed << 64) + place), skipped, training)
+            for index, place in zip(indices.tolist(), places.tolist(), strict=True)
+        ]
+
+    def _readable(self, index: int, random: Random, skipped: Skipped, training: bool) -> Example:
         # A random record stands in for an unreadable one, so no other row or rank is affected.
-        while (example := self._example(self.source[index], random, skipped)) is None:
+        augments = random if training else None
+        while (example := self._example(self.source[index], augments, skipped)) is None:
             if len(skipped) == len(self.source):
                 raise _nothing_readable(skipped)
             index = random.randrange(len(self.source))
         return example
+
+
+@dataclass
+class Samples:
+    """A map-style dataset. An item is one row of a batch, and is augmented only in training."""
+
+    order: IndexedOrder
+    count: int
+    training: bool
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, place: int) -> Batch:
+        if not 0 <= place < self.count:
+            raise IndexError(place)
+        return self.__getitems__([place])[0]
+
+    def __getitems__(self, places: list[int]) -> list[Batch]:
+        """A `DataLoader` asks for a batch at once, which tokenizes faster."""
+        skipped: Skipped = {}
+        examples = self.order.examples(np.array(places), skipped, self.training)
+        for location, cause in skipped.items():
+            logger.warning("Skipped %s: %s", location, cause)
+        batch = self.order.recipe.collate(examples, self.training)
+        return [{key: rows[row] for key, rows in batch.items()} for row in range(len(places))]
 
 
 @dataclass

@@ -1,0 +1,3 @@
+from tests.megatron.conftest import HAS_PRETRAIN
+
+collect_ignore = ["test_examples.py" if HAS_PRETRAIN else "test_pretrain.py"]

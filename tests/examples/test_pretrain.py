@@ -1,0 +1,206 @@
+"""The two pretrain examples, and the diff in megatron.md, under Megatron-LM's own `pretrain()`."""
+
+import itertools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from megatron.core.utils import unwrap_model
+from megatron.training import training
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from mpcl.losses import reference
+from mpcl.train.data.wordnet import write_wordnet
+from tests.examples.pretrain import (
+    EXAMPLES,
+    PP2_DP2,
+    TINY,
+    TP2_PP2,
+    Enough,
+    flags,
+    place,
+    pretrain,
+    set_weights,
+    shards,
+)
+from tests.harness.compare import TOLERANCE, assert_equal
+from tests.harness.docs import ROOT, blocks, free_port
+
+EMBEDDING, SIGLIP = EXAMPLES / "pretrain_embedding.py", EXAMPLES / "pretrain_siglip.py"
+DENSE = {EMBEDDING: reference.retrieval_loss, SIGLIP: reference.siglip_loss}
+RECIPES = {
+    EMBEDDING: {"hidden-size": 128, "train-iters": 30, "lr": 3e-4, "disable-bias-linear": True},
+    SIGLIP: {"hidden-size": 64, "train-iters": 60, "lr": 2e-3, "lr-warmup-iters": 5},
+}
+each_example = pytest.mark.parametrize("script", DENSE, ids=lambda path: path.stem)
+
+
+@pytest.fixture(scope="module")
+def own_options(tmp_path_factory):
+    write_wordnet(folder := tmp_path_factory.mktemp("wordnet"), 20000)
+    records = {"train-records": folder / "train.jsonl", "valid-records": folder / "eval.jsonl"}
+    return {EMBEDDING: records | {"position-embedding-type": "rope"}, SIGLIP: {}}
+
+
+@each_example
+def test_the_first_step_has_the_gradients_of_one_float64_process(script, own_options):
+    def dense_step(_, results, forward_step, data, model, *__):
+        set_weights(model)
+        torch.set_default_dtype(torch.float64)
+        output, to_arguments = forward_step(data, unwrap_model(model)[0].double())
+        value, own = DENSE[script](**to_arguments(output)), shards(model)
+        whole = {x.key: torch.zeros(x.global_shape) for x in own}
+        for x, grad in zip(own, torch.autograd.grad(value, [x.data for x in own]), strict=True):
+            whole[x.key][place(x)] = grad
+        results.append((value.detach(), whole))
+        raise Enough
+
+    def first_step(train_step, results, _, __, model, *___):
+        set_weights(model)
+        logged, *_ = train_step()
+        if logged:
+            assert_equal(logged["loss"], value, TOLERANCE[torch.float32])
+        for x in shards(model):
+            expected = gradients[x.key][place(x)]
+            assert_equal(x.data.main_grad, expected, TOLERANCE[torch.float32], x.key)
+            results.append(x.key)
+        raise Enough
+
+    options = own_options[script] | {"clip-grad": 0, "embed-dim": 16, "num-layers": 4}
+    (((value, gradients),),) = pretrain(script, 1, options | {"micro-batch-size": 16}, dense_step)
+    interleaved = {"num-layers-per-virtual-pipeline-stage": 1}
+    for layout in (
+        PP2_DP2 | {"keep": 0},
+        TP2_PP2 | {"keep": "all"},
+        TP2_PP2 | {"once": True},
+        PP2_DP2 | interleaved | {"once": True, "keep": 1, "overlap-grad-reduce": True},
+    ):
+        compared = pretrain(script, 4, options | layout, first_step)
+        assert {key for keys in compared for key in keys} == gradients.keys()
+
+
+@each_example
+@pytest.mark.parametrize("layout", [PP2_DP2, TP2_PP2], ids=["PP2×DP2", "TP2×PP2"])
+def test_it_learns_under_the_deepspeed_runner(script, layout, own_options, tmp_path):
+    options = TINY | own_options[script] | layout | {"keep": "all", "tensorboard-dir": tmp_path}
+    options |= {"micro-batch-size": 32, "global-batch-size": 128, "vocab-size": 8191}
+    options |= {"eval-iters": 8, "log-interval": 10} | RECIPES[script]
+    launch = [ROOT / "launch/single_node.sh"]
+    if layout is TP2_PP2:  # the bare runner, which passes --local_rank
+        runner = Path(sys.executable).with_name("deepspeed")
+        launch = [runner, "--hostfile=", "--num_gpus=4", f"--master_port={free_port()}"]
+    variables = {"PYTHON": sys.executable, "RANKS": "4", "MASTER_PORT": str(free_port())}
+    variables |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [*launch, script, *flags(options)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert re.search(r"iteration +30/.* loss: .* recall@1: .* logit_scale: ", done.stdout)
+
+    events = EventAccumulator(str(tmp_path)).Reload()
+    losses = [event.value for event in events.Scalars("loss")]
+    assert len(losses) == len(events.Scalars("logit_scale")) == options["train-iters"]
+    assert losses[-1] < losses[0]
+    (held_out,) = re.findall(r"validation loss.*", done.stdout)
+    recall, candidates = (
+        float(re.search(rf"{name} value: (\S+)", held_out)[1])
+        for name in ("recall@1", "candidates")
+    )
+    print(f"held-out recall@1 is {recall * candidates:.1f} times chance")
+    assert recall > 4 / candidates
+
+
+def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
+    def step(train_step, results, _, __, model, *___):
+        head = getattr(unwrap_model(model)[0], "head", None)
+        before = head and torch.cat([head.logits.log_scale, head.logits.bias]).detach()
+        logged, *_ = outcome = train_step()
+        results.append(logged and (logged["loss"].item(), before))
+        return outcome
+
+    options = {"bf16": True, "use-distributed-optimizer": True, "train-iters": 4, "lr": 0.01}
+    options |= {"dist-ckpt-optim-fully-reshardable": True}
+    saving = {"save": tmp_path, "save-interval": 2}
+    *_, whole = pretrain(SIGLIP, 4, options | saving | PP2_DP2, step)
+    loading = {"load": tmp_path, "ckpt-step": 2, "tensor-model-parallel-size": 2}
+    *_, resumed = pretrain(SIGLIP, 2, options | loading, step)
+
+    assert len(resumed) == 2  # the second loss shows the optimizer's state too
+    for (expected, _), (found, _) in zip(whole[2:], resumed, strict=True):
+        assert found == pytest.approx(expected, rel=torch.finfo(torch.bfloat16).eps)
+    scalars = resumed[0][1]
+    assert scalars.dtype == torch.float32 and torch.equal(scalars, whole[2][1])
+    assert not torch.equal(scalars, scalars.bfloat16().float())
+
+
+def test_megatrons_fsdp_trains_as_its_ddp_does(own_options):
+    # Without the per-token loss it scales inside its reduction, which gloo cannot.
+    options = own_options[EMBEDDING] | {"calculate-per-token-loss": True, "embed-dim": 16}
+    sharded = {"use-megatron-fsdp": True, "ckpt-format": "fsdp_dtensor"}
+    sharded |= {"data-parallel-sharding-strategy": "optim_grads_params"}
+    (expected, _), (found, _) = (pretrain(EMBEDDING, 2, options | x) for x in ({}, sharded))
+    assert_equal([x["loss"] for x in found], [x["loss"] for x in expected], 1e-5)
+
+
+def test_the_batch_ramps_up_and_a_replay_counts_no_tokens(own_options):
+    def step(train_step, results, _, __, model, *___):
+        def count(*_):
+            training.update_seqlen_stats_from_cu_seqlens(torch.tensor([0, 3, 10]))
+
+        with unwrap_model(model)[0].decoder.register_forward_pre_hook(count):
+            logged, *_ = outcome = train_step()
+        tokens, _ = training.consume_seqlen_stats_in_iteration()
+        results.append((tokens, logged and round(logged["candidates"].item())))
+        return outcome
+
+    options = own_options[EMBEDDING] | PP2_DP2 | {"hard-negatives": 0, "train-iters": 4}
+    options |= {"global-batch-size": None}
+    options |= {"step-batch-size-schedule": "0:8 384:16"}
+    *_, last = pretrain(EMBEDDING, 4, options, step)
+    assert last == [(20, 8), (20, 8), (40, 16), (40, 16)]
+
+
+def test_a_nan_that_does_not_repeat_makes_megatron_rerun_the_step(own_options, tmp_path):
+    def step(train_step, results, _, __, model, *___):
+        def spoil_once(_, __, hidden):
+            return hidden * torch.nan if len(results) == 1 and next(calls) == 0 else hidden
+
+        calls = itertools.count()
+        with unwrap_model(model)[0].decoder.register_forward_hook(spoil_once):
+            _, _, _, exits, exit_code, *_ = outcome = train_step()
+        results.append(exit_code)
+        if exits:
+            raise Enough
+        return outcome
+
+    options = own_options[EMBEDDING] | {"rerun-mode": "validate_results", "keep": "all"}
+    options |= {"result-rejected-tracker-filename": (log := tmp_path / "rejected.txt")}
+    assert pretrain(EMBEDDING, 1, options, step) == [[0, 17]]  # Megatron's code for a bad result
+    verdict = log.read_text().splitlines()[-1]
+    assert "found NaN or Inf in the loss" in verdict and "NOT_REPRODUCIBLE" in verdict.upper()
+
+
+def test_the_diff_in_the_docs_turns_a_language_model_into_an_embedder(tmp_path):
+    (diff,) = (block for block in blocks("docs/megatron.md") if block.language == "diff")
+    stock = Path(__file__).with_name("stock_gpt.py")
+    text = stock.read_text()
+    for hunk in diff.code.split("@@\n"):
+        lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(x[1:] or x for x in lines if x[0] != sign) for sign in "+-")
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (script := tmp_path / "pretrain_gpt.py").write_text(text)
+
+    saved = tmp_path / "language-model"
+    *_, logged = pretrain(stock, 2, PP2_DP2 | {"save": saved, "save-interval": 3})
+    assert logged[0].keys() == {"lm loss"}
+    options = PP2_DP2 | {"pretrained-checkpoint": saved, "train-iters": 30, "lr": 3e-3}
+    *_, logged = pretrain(script, 4, options | {"global-batch-size": 32})
+    assert logged[-1]["candidates"] == 16 and logged[-1]["loss"] < logged[0]["loss"] / 2

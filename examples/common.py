@@ -10,7 +10,7 @@ if (MAJOR, MINOR) < (0, 21):
     sys.exit(
         f"This example needs megatron-core 0.21.0 or later, whose wheel has Megatron-LM's "
         f"pretrain(), and so Python 3.12. This is megatron-core {__version__}. "
-        "Run: pip install 'megatron-core>=0.21' omegaconf"
+        "Run: pip install '.[train]' 'megatron-core>=0.21' omegaconf"
     )
 
 from megatron.training import get_args, get_tokenizer
@@ -45,6 +45,10 @@ def add_arguments(parser):
 
 
 def run_config(args, model):
+    if args.full_validation:
+        sys.exit("--full-validation is not supported here. Set --eval-iters.")
+    if args.valid_records is None and args.train_records != "emoji":
+        args.eval_iters = 0
     config = pretrain_cfg_container_from_args(args, model)
     set_run_config(config)
     return config
@@ -53,12 +57,15 @@ def run_config(args, model):
 def tokenize(texts, length):
     """Tokens, padded on the right, and their mask. A text ends with the end-of-document token."""
     args, tokenizer = get_args(), get_tokenizer()
+    if (end := tokenizer.eod) is None:
+        raise ValueError("The tokenizer has no end-of-document token. Use a language model's.")
     if args.tokenizer_type == "NullTokenizer":  # it reads only numbers
-        words, is_real = HashedWords(tokenizer.eod)(texts, length - 1)
+        words, is_real = HashedWords(end)(texts, length - 1)
         texts = [row[real].tolist() for row, real in zip(words, is_real, strict=True)]
     else:
-        texts = [tokenizer.tokenize(text)[: length - 1] for text in texts]
-    tokens = torch.tensor([[*text, *[tokenizer.eod] * (length - len(text))] for text in texts])
+        texts = [tokenizer.tokenize(text) for text in texts]
+        texts = [(text[:-1] if text[-1:] == [end] else text)[: length - 1] for text in texts]
+    tokens = torch.tensor([[*text, *[end] * (length - len(text))] for text in texts])
     return tokens, torch.arange(length) <= torch.tensor([[len(text)] for text in texts])
 
 

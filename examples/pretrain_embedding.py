@@ -66,6 +66,8 @@ def main():
         raise SystemExit("Pass --train-records FILE.jsonl. docs/megatron.md shows how to make one.")
     if args.context_parallel_size > 1:
         raise SystemExit("This script does not split its texts: use --context-parallel-size 1.")
+    if args.tp_comm_overlap:
+        raise SystemExit("--tp-comm-overlap needs microbatches of one shape. Leave it out.")
     model = gpt_config_from_args(args)
     model.transformer.variable_seq_lengths = True
     head = {"logit_scale": 1 / args.temperature, "learn_scale": False}

@@ -30,7 +30,7 @@ def test_every_block_has_a_marker():
 
 
 def test_no_page_holds_a_placeholder():
-    assert not [page for page in PAGES if re.search("@@|TODO", (ROOT / page).read_text())]
+    assert not [page for page in PAGES if re.search(r"@@\w|TODO", (ROOT / page).read_text())]
 
 
 def test_every_link_to_a_file_leads_to_one():

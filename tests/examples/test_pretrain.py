@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from megatron.core.utils import unwrap_model
-from megatron.training import training
+from megatron.training import initialize, training
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import mpcl
+from mpcl.integrations.megatron import install
 from mpcl.losses import reference
 from mpcl.train.data.wordnet import write_wordnet
 from tests.examples.pretrain import (
@@ -138,6 +140,12 @@ def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
     scalars = resumed[0][1]
     assert scalars.dtype == torch.float32 and torch.equal(scalars, whole[2][1])
     assert not torch.equal(scalars, scalars.bfloat16().float())
+
+
+def test_install_lets_the_wheels_pretrain_start_without_cpu_mode():
+    # The wheel lacks the Makefile that this runs.
+    with pytest.warns(RuntimeWarning, match="never ran"), install(mpcl.ClipLoss()):
+        assert initialize._compile_dependencies() is None
 
 
 def test_megatrons_fsdp_trains_as_its_ddp_does(own_options):

@@ -89,6 +89,12 @@ def test_each_stage_keeps_its_own_number_in_five_handshakes_and_reports_are_logg
             job.step()
         assert job.forwards == Counter(first=4, replays=4)
 
+        # As on a new layer of Transformer Engine, whose backward would overwrite the gradient.
+        job = Counted(cluster, CLIP, global_batch_schedule(CLIP.loss(), keep=1))
+        job.stages[0].is_first_microbatch = True
+        job.step()
+        assert job.stages[0].is_first_microbatch is False
+
         with pytest.raises(ValueError, match="leaves none of the 4 microbatches"):
             Job(cluster, CLIP, global_batch_schedule(ONCE_CASES[0].loss(), once=4)).step()
 

@@ -28,7 +28,7 @@ def replacements() -> Iterator[tuple[Any, str, Any]]:
         sys.modules[f"megatron.training.{name}"] for name in ("arguments", "initialize")
     )
     yield arguments, "validate_args", _with_cpu_arguments(arguments.validate_args)
-    # Older GPUs than this need CUDA_DEVICE_MAX_CONNECTIONS, which it would check.
+    # Blackwell's number. On older GPUs it demands CUDA_DEVICE_MAX_CONNECTIONS.
     yield arguments, "get_device_arch_version", lambda: 10
     yield training, "initialize_megatron", _with_a_device(training.initialize_megatron)
     yield initialize, "_compile_dependencies", ignore

@@ -10,6 +10,7 @@ from megatron.core import pipeline_parallel
 
 from mpcl.cache import Keep, LossLike, ReplayTolerance
 from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
+from mpcl.integrations.megatron.training_loop import without_missing_makefile
 
 
 @contextmanager
@@ -37,7 +38,8 @@ def install(
 
     _rebind(previous, get_forward_backward_func)
     try:
-        yield
+        with without_missing_makefile():
+            yield
     finally:
         is_open = False
         _rebind(get_forward_backward_func, previous)

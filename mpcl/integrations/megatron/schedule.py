@@ -118,6 +118,8 @@ class _MegatronEngine(Engine):
         settings.refuse_unsupported(self._config, not self._training)
         if counts.once:
             settings.refuse_short_first_pass(self._config, counts, len(self.parts))
+        if self._training and not self.cannot_keep:
+            settings.never_overwrite_gradients(self.parts)
         if self.runs_loss:
             refuse_model_parallel_peers(step.objective.peers(), groups.dp)
         if self._weighs_by_tokens:

@@ -18,11 +18,13 @@ _NEEDED = {
     "hybrid_context_parallel": False,
     "gtp_weight_remat_size": 1,
 }
-# FP8 and FP4 overwrite the gradient in what they take for a run's first microbatch. The others
+# The first four overwrite the gradient in what they take for a run's first microbatch. The others
 # hold activations in buffers that a run resets.
 _NO_KEPT_GRAPHS = (
     "fp8",
     "fp4",
+    "use_kitchen",
+    "quant_recipe",
     "cuda_graph_impl",
     "cpu_offloading",
     "fine_grained_activation_offloading",
@@ -70,6 +72,16 @@ def obstacle_to_keeping(config: Any, parts: Sequence[nn.Module]) -> str | None:
     ddp_configs = (getattr(part, "ddp_config", None) for part in parts)
     is_sharded = any(getattr(x, "use_megatron_fsdp", False) for x in ddp_configs)
     return "use_megatron_fsdp=True" if is_sharded else None
+
+
+def never_overwrite_gradients(parts: Sequence[nn.Module]) -> None:
+    """In 0.16 a new Transformer Engine layer takes its first forward for a first microbatch.
+
+    That graph's backward overwrites `main_grad`, and if it is kept it may not be the first to run.
+    """
+    for module in (module for part in parts for module in part.modules()):
+        if vars(module).get("is_first_microbatch") is True:
+            vars(module)["is_first_microbatch"] = False
 
 
 def float32_sums_remedy(parts: Sequence[nn.Module]) -> str | None:

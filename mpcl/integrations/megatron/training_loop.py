@@ -3,10 +3,12 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
+from megatron import core
 from megatron.core import rerun_state_machine
 from megatron.core.rerun_state_machine import RerunMode, RerunState
 from torch import Tensor
@@ -68,6 +70,14 @@ class TrainingLoop:
             self._bridge.cfg if self._bridge else getattr(variables, "_GLOBAL_RUN_CONFIG", None)
         )
         return getattr(config, "rerun_state_machine", None)
+
+
+def without_missing_makefile() -> AbstractContextManager[None]:
+    """`pretrain()` builds its dataset helpers, and exits in a wheel, which has them ready built."""
+    initialize = sys.modules.get("megatron.training.initialize")
+    if initialize is None or (Path(core.__file__).parent / "datasets/Makefile").exists():
+        return nullcontext()
+    return patched(initialize, "_compile_dependencies", lambda: None)
 
 
 def _is_not_finite(x: Tensor) -> Tensor:

@@ -7,7 +7,12 @@ from mpcl.cache.whole_batch import whole_batch
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
+from mpcl.losses.custom import global_index, global_mean, reduce_pairs
+from mpcl.losses.distill_clip import DistillClipLoss
+from mpcl.losses.gist import GistLoss
+from mpcl.losses.late_interaction import LateInteractionLoss
 from mpcl.losses.matryoshka import MatryoshkaLoss
+from mpcl.losses.ntxent import NTXentLoss
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.losses.siglip import SigLipLoss
 from mpcl.losses.swav import SwAVLoss, swav_loss
@@ -16,7 +21,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ClipLoss",
+    "DistillClipLoss",
+    "GistLoss",
+    "LateInteractionLoss",
     "MatryoshkaLoss",
+    "NTXentLoss",
     "NonFiniteError",
     "RankMismatchError",
     "RankTimeoutError",
@@ -26,10 +35,13 @@ __all__ = [
     "SwAVLoss",
     "all_gather",
     "cached_backward",
+    "global_index",
+    "global_mean",
     "image_text_contrastive_loss",
     "is_replay",
     "neighbour_exchange",
     "neighbour_exchange_bidir",
+    "reduce_pairs",
     "swav_loss",
     "whole_batch",
 ]

@@ -94,9 +94,9 @@ class Objective:
             name = type(self.spec).__name__ if self._is_built_in else "a function"
             raise ValueError(
                 "`once` needs a loss that scores each row of its first argument without the "
-                "others: SigLipLoss, or RetrievalLoss without all_pairs, or MatryoshkaLoss on "
-                f"either. Here {name} cannot. Pass all the microbatches together, and save their "
-                "second forward with `keep`."
+                "others: SigLipLoss, RetrievalLoss without all_pairs, directions or hardness, or "
+                f"MatryoshkaLoss on either. Here {name} cannot. Pass all the microbatches "
+                "together, and save their second forward with `keep`."
             )
 
     def joined(
@@ -232,12 +232,14 @@ class Objective:
                 f"with `once`, only its microbatches may return {both[0]}, but the others do too. "
                 "Run one tower in each microbatch."
             )
-        if missing := [name for name in self.spec.positional if name not in (*names, *later)]:
+        signature = self.spec.signature()
+        keywords = (p for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
+        required = (*self.spec.positional, *(p.name for p in keywords if p.default is p.empty))
+        if missing := [name for name in required if name not in (*names, *later)]:
             raise ValueError(
                 f"the model's output has no {' or '.join(missing)}; it has {list(names)}. "
                 "Name its items as the loss's arguments, or map it to them with `outputs`."
             )
-        signature = self.spec.signature()
         kinds = [parameter.kind for parameter in signature.parameters.values()]
         unknown = [name for name in names if name not in signature.parameters]
         if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:

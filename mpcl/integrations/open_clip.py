@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import GroupLike
-from mpcl.losses import clip, siglip
+from mpcl.losses import clip, distill_clip, siglip
 from mpcl.losses.common.base import Arguments, Loss, Scorer
 from mpcl.losses.common.options import one_of
 
-__all__ = ["ClipLoss", "SigLipLoss"]
+__all__ = ["ClipLoss", "DistillClipLoss", "SigLipLoss"]
 
 _EXCHANGES = {
     None: "auto",
@@ -82,6 +82,30 @@ class ClipLoss(_DropIn):
             # A softmax ignores the bias, but DDP waits for its gradient.
             value = value + 0 * logit_bias.sum().to(value)
         return {"contrastive_loss": value} if output_dict else value
+
+
+class DistillClipLoss(ClipLoss):
+    """`open_clip.loss.DistillClipLoss`. It has two results, so a step takes mpcl's own class."""
+
+    def forward(  # type: ignore[override]
+        self,
+        image_features: Tensor,
+        text_features: Tensor,
+        logit_scale: Tensor | float,
+        dist_image_features: Tensor,
+        dist_text_features: Tensor,
+        dist_logit_scale: Tensor | float,
+        logit_bias: Tensor | None = None,
+        dist_logit_bias: Tensor | None = None,
+        output_dict: bool = False,
+    ) -> Any:
+        student = image_features, text_features, logit_scale
+        contrastive = super().forward(*student, logit_bias)
+        loss = distill_clip.DistillClipLoss(contrastive_weight=0.0, group=self.options.group)
+        distill = loss(*student, dist_image_features, dist_text_features, dist_logit_scale)
+        if output_dict:
+            return {"contrastive_loss": contrastive, "distill_loss": distill}
+        return contrastive, distill
 
 
 class SigLipLoss(_DropIn):

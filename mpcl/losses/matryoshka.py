@@ -14,6 +14,9 @@ from mpcl.losses.common.inputs import Inputs
 from mpcl.losses.common.options import number, whole
 from mpcl.losses.common.pairwise import PairwiseLoss
 from mpcl.losses.common.prefixes import Prefixes
+from mpcl.losses.distill_clip import DistillClipLoss
+from mpcl.losses.gist import GistLoss
+from mpcl.losses.ntxent import NTXentLoss
 
 
 class MatryoshkaLoss(Loss):
@@ -22,7 +25,8 @@ class MatryoshkaLoss(Loss):
         L = Σ_k weights[k] * loss(normalise(a[:, :dims[k]]), normalise(b[:, :dims[k]]), ...)
 
     Args:
-        loss: a `ClipLoss`, `SigLipLoss` or `RetrievalLoss`, whose options and call it takes.
+        loss: any but SwAV and late interaction. Its options and call are taken, and only its first
+            two arguments are cut: a guide's or a teacher's features stay whole.
         dims: the lengths of the prefixes.
         weights: one for each prefix, 1 by default.
 
@@ -38,14 +42,16 @@ class MatryoshkaLoss(Loss):
     """
 
     def __init__(
-        self, loss: PairwiseLoss, dims: Sequence[int], weights: Sequence[float] | None = None
+        self, loss: Loss, dims: Sequence[int], weights: Sequence[float] | None = None
     ) -> None:
-        if not isinstance(loss, PairwiseLoss):
+        if not isinstance(loss, PairwiseLoss | DistillClipLoss | GistLoss | NTXentLoss):
             raise ValueError(
-                f"loss must be a ClipLoss, SigLipLoss or RetrievalLoss; got {type(loss).__name__}."
+                "loss must be a ClipLoss, SigLipLoss, RetrievalLoss, GistLoss, DistillClipLoss or "
+                f"NTXentLoss; got {type(loss).__name__}."
             )
         super().__init__(loss.options)
-        self.loss, self.positional = loss, loss.positional
+        self.loss: Any = loss
+        self.positional, self.shared = loss.positional, loss.shared
         self.dims = tuple(whole("each of dims", dim, 1) for dim in dims)
         weights = [1.0] * len(self.dims) if weights is None else weights
         self.weights = tuple(number("each of weights", weight) for weight in weights)
@@ -57,7 +63,8 @@ class MatryoshkaLoss(Loss):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if overrides_forward(self.loss) or self.loss._forward_hooks or self.loss._forward_pre_hooks:
+        has_hooks = self.loss._forward_hooks or self.loss._forward_pre_hooks
+        if has_hooks or overrides_forward(self.loss) or not self.loss.is_fused:
             return self._forward_by_prefix(*args, **kwargs)
         # All prefixes share one handshake and one exchange.
         return self.loss.run(Call(self, self._prefixes()), *args, **kwargs)
@@ -78,7 +85,7 @@ class MatryoshkaLoss(Loss):
         return Prefixes(self.dims, self.weights)
 
     def _forward_by_prefix(self, *args: Any, **kwargs: Any) -> Tensor:
-        """For a user's own `forward` or hooks, which must see each prefix as plain features."""
+        """A formula, or a user's `forward` or hooks, sees each prefix as plain features."""
         names, inputs = self.positional[:2], Inputs()
         sides = [*args[:2], *(kwargs.pop(name, None) for name in names[len(args) :])]
         try:

@@ -12,7 +12,11 @@ from torch import Tensor
 
 __all__ = [
     "clip_loss",
+    "distill_clip_loss",
     "full_contrastive_scores_and_labels",
+    "gist_loss",
+    "late_interaction_loss",
+    "ntxent_loss",
     "retrieval_loss",
     "select_grouped_indices",
     "siglip_loss",
@@ -85,14 +89,14 @@ def retrieval_loss(
     all_pairs: bool = False,
     margin: float | None = None,
     distill_weight: float = 1.0,
+    directions: Sequence[str] = ("query_to_doc",),
+    partition_mode: str = "joint",
+    hardness_mode: str | None = None,
+    hardness_strength: float = 0.0,
 ) -> Tensor:
     if not len(queries):
         return (logit_scale * queries @ passages.T).sum()
-    each = torch.arange(len(queries), device=queries.device)
-    if passage_counts is None:
-        passage_counts = [len(passages) // len(queries)] * len(queries)
-    counts = torch.as_tensor(passage_counts, device=queries.device)
-    first, own_run = counts.cumsum(0) - counts, each[:, None] == each.repeat_interleave(counts)
+    each, first, own_run = _runs(queries, passages, passage_counts)
     query_ids = each if query_ids is None else query_ids
     if passage_ids is None:
         passage_ids = torch.arange(len(passages), device=queries.device)
@@ -108,13 +112,32 @@ def retrieval_loss(
             (queries @ queries.T, same_query),
             (positives @ positives.T, same_passage[:, first]),
         ]
+    if "query_to_query" in directions:
+        blocks.append((queries @ queries.T, same_query))
+    if "doc_to_doc" in directions:
+        blocks.append((positives @ passages.T, same_passage | own_run))
+    if "doc_to_query" in directions:  # the last block, whose diagonal is the positive again
+        blocks.append((positives @ queries.T, same_query))
     dots, dropped = (torch.cat(columns, 1) for columns in zip(*blocks, strict=True))
+    curated = F.pad(own_run, (0, dots.shape[1] - len(passages)))
     if margin is not None:
-        curated = F.pad(own_run, (0, dots.shape[1] - len(passages)))
         dropped |= (dots > dots[each, first, None] + margin) & ~curated
     dropped[each, first] = False
+    if "doc_to_query" in directions:
+        dropped[each, each - len(queries)] = False
+
+    is_hard = torch.zeros_like(dropped)
+    if hardness_mode:
+        in_batch, own = hardness_mode != "hard_negatives", hardness_mode != "in_batch_negatives"
+        is_hard[:, : len(passages)] = torch.where(own_run, own, in_batch)
+        is_hard[each, first] = False
     logits = logit_scale * dots
-    loss = F.cross_entropy(logits.masked_fill(dropped, -torch.inf), first)
+    masked = (logits + hardness_strength * dots.detach() * is_hard).masked_fill(dropped, -torch.inf)
+    if partition_mode == "per_direction" and "doc_to_query" in directions:
+        to_doc, to_query = masked.split([len(passages), len(queries)], 1)
+        loss = (F.cross_entropy(to_doc, first) + F.cross_entropy(to_query, each)) / 2
+    else:
+        loss = F.cross_entropy(masked, first)
 
     if teacher_scores is not None:
         teacher, student = (
@@ -123,6 +146,97 @@ def retrieval_loss(
         )
         loss = loss + distill_weight * (teacher.exp() * (teacher - student)).sum() / len(queries)
     return loss
+
+
+def _runs(
+    queries: Tensor, passages: Tensor, counts: Tensor | Sequence[int] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query's index, its positive's, and the [queries, passages] mask of its own run."""
+    each = torch.arange(len(queries), device=queries.device)
+    if counts is None:
+        counts = [len(passages) // max(len(queries), 1)] * len(queries)
+    counts = torch.as_tensor(counts, dtype=torch.int64, device=queries.device)
+    return each, counts.cumsum(0) - counts, each[:, None] == each.repeat_interleave(counts)
+
+
+def gist_loss(
+    queries: Tensor,
+    passages: Tensor,
+    logit_scale: Tensor | float,
+    *,
+    guide_queries: Tensor,
+    guide_passages: Tensor,
+    passage_counts: Tensor | Sequence[int] | None = None,
+    margin: float = 0.0,
+    margin_strategy: str = "absolute",
+    contrast_anchors: bool = True,
+    contrast_positives: bool = True,
+) -> Tensor:
+    each, first, _ = _runs(queries, passages, passage_counts)
+
+    def blocks(q: Tensor, p: Tensor) -> list[Tensor]:
+        optional = [q @ q.T] * contrast_anchors + [p[first] @ p[first].T] * contrast_positives
+        return [q @ p.T, *optional]
+
+    guided = blocks(guide_queries, guide_passages)
+    limit = guided[0][each, first, None]
+    limit = limit - margin * (limit.abs() if margin_strategy == "relative" else 1)
+    dropped = [guided[0] > limit, *((x > limit) | (each[:, None] == each) for x in guided[1:])]
+    dropped[0][each, first] = False
+    logits = logit_scale * torch.cat(blocks(queries, passages), 1)
+    return _mean_cross_entropy(logits.masked_fill(torch.cat(dropped, 1), -torch.inf), first)
+
+
+def late_interaction_loss(
+    queries: Tensor,
+    passages: Tensor,
+    logit_scale: Tensor | float,
+    *,
+    query_mask: Tensor | None = None,
+    passage_mask: Tensor | None = None,
+    passage_counts: Tensor | Sequence[int] | None = None,
+    normalize_scores: bool = False,
+) -> Tensor:
+    dots = torch.einsum("isd,jtd->isjt", queries, passages)
+    if passage_mask is not None:
+        dots = dots.masked_fill(~passage_mask.bool(), -torch.inf)
+    best = dots.amax(3).nan_to_num(torch.nan, neginf=0)
+    counted = torch.ones_like(queries[..., 0]) if query_mask is None else query_mask.to(best.dtype)
+    scores = (best * counted[..., None]).sum(1)
+    if normalize_scores:
+        scores = scores / counted.sum(1, keepdim=True).clamp(min=1)
+    return _mean_cross_entropy(logit_scale * scores, _runs(queries, passages, passage_counts)[1])
+
+
+def distill_clip_loss(
+    image_features: Tensor,
+    text_features: Tensor,
+    logit_scale: Tensor | float,
+    teacher_image_features: Tensor,
+    teacher_text_features: Tensor,
+    teacher_logit_scale: Tensor | float,
+    *,
+    contrastive_weight: float = 1.0,
+    distill_weight: float = 1.0,
+) -> Tensor:
+    student = logit_scale * image_features @ text_features.T
+    teacher = (teacher_logit_scale * teacher_image_features @ teacher_text_features.T).detach()
+    rows, columns = (-(teacher.softmax(d) * student.log_softmax(d)).sum() for d in (1, 0))
+    contrastive = clip_loss(image_features, text_features, logit_scale)
+    mean = (rows + columns) / (2 * max(len(student), 1))
+    return contrastive_weight * contrastive + distill_weight * mean
+
+
+def ntxent_loss(view_a: Tensor, view_b: Tensor, logit_scale: Tensor | float) -> Tensor:
+    views = torch.cat([view_a, view_b])
+    each = torch.arange(len(views), device=views.device)
+    logits = (logit_scale * views @ views.T).masked_fill(each[:, None] == each, -torch.inf)
+    return _mean_cross_entropy(logits, each.roll(len(view_a)))
+
+
+def _mean_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """0 for no rows."""
+    return F.cross_entropy(logits, labels) if len(logits) else logits.sum()
 
 
 def swav_loss(

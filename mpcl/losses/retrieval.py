@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +11,18 @@ from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, Shard, never_compiled
 from mpcl.kernels import CrossEntropy, Runs
 from mpcl.losses.common.base import Arguments
 from mpcl.losses.common.call import Call, Share
-from mpcl.losses.common.inputs import Features, Inputs, Scalar
+from mpcl.losses.common.formula import refuse_triton, solve
+from mpcl.losses.common.inputs import Inputs
 from mpcl.losses.common.logits import Logits, Product
 from mpcl.losses.common.masks import Ids
 from mpcl.losses.common.options import Folder, Options, number, one_of
 from mpcl.losses.common.pairwise import PairwiseLoss
 from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
 from mpcl.losses.common.stats import logit_stats
+from mpcl.losses.retrieval_directions import Directions, RetrievalBatch
 
 
-class _Batch(NamedTuple):
-    queries: Features
-    passages: Features
-    scale: Scalar
-    query_ids: Tensor | None
-    passage_ids: Tensor | None
-    teacher_scores: Tensor | None
-    runs: Runs
-
-
-class RetrievalLoss(PairwiseLoss[_Batch]):
+class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
     """Each query against every passage of every rank (Wang et al., 2022, arXiv:2207.02578).
 
     A query owns a run of passages: its positive, then its hard negatives. With
@@ -42,8 +34,16 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
     the positive of such a query, or a passage with the id of this query's positive.
 
     Args:
-        all_pairs: adds to the denominator the positive against the other queries, the query
-            against the other queries, and the positive against the other positives.
+        directions: as in sentence-transformers. Beside "query_to_doc", the denominator may hold
+            "query_to_query", the query against the other queries; "doc_to_query", its positive
+            against all queries, which counts the positive a second time; and "doc_to_doc", its
+            positive against every passage outside its own run.
+        partition_mode: "joint" is one softmax, and "per_direction" the mean of one for each.
+        hardness_mode, hardness_strength: adds the strength times the detached dot product to the
+            query's logits of its "hard_negatives", of the "in_batch_negatives" or "all_negatives".
+        all_pairs: SimLM's formula, which excludes those. It adds the positive against the other
+            queries, the query against the other queries, and the positive against the other
+            positives.
         margin: drops a term whose dot product exceeds the positive's by more than this, as a
             likely false negative. The query's own hard negatives always stay.
         distill_weight: with `teacher_scores`, the weight of the mean over queries of
@@ -67,12 +67,19 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
     positional = ("queries", "passages", "logit_scale")
     once_remedy = "Give passage_counts with the passages, unless each query has one passage."
 
+    # For a loss that an earlier release pickled.
+    recipe = Directions()
+
     def __init__(
         self,
         *,
         all_pairs: bool = False,
         margin: float | None = None,
         distill_weight: float = 1.0,
+        directions: Sequence[str] = ("query_to_doc",),
+        partition_mode: str = "joint",
+        hardness_mode: str | None = None,
+        hardness_strength: float = 0.0,
         group: GroupLike = None,
         exchange: str = "auto",
         grad_reduction: str = "mean",
@@ -98,6 +105,14 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
         self.all_pairs = bool(one_of("all_pairs", all_pairs, (True, False)))
         self.margin = None if margin is None else number("margin", margin)
         self.distill_weight = number("distill_weight", distill_weight, 0)
+        self.recipe = Directions(directions, partition_mode, hardness_mode, hardness_strength)
+        if not self.is_fused:
+            refuse_triton(options, "RetrievalLoss with directions or hardness")
+            if self.all_pairs:
+                raise ValueError(
+                    "all_pairs is SimLM's formula, and excludes directions and hardness. "
+                    "Use one or the other."
+                )
 
     @never_compiled
     def forward(
@@ -125,10 +140,22 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         return super().merge(with_joinable_counts(microbatches))
 
-    def rows_stand_alone(self) -> bool:
-        return not self.all_pairs
+    @property
+    def is_fused(self) -> bool:
+        return self.recipe.is_plain
 
-    def _compute(self, logits: Logits, batch: _Batch) -> Share:
+    def rows_stand_alone(self) -> bool:
+        return self.is_fused and not self.all_pairs
+
+    def run(self, call: Call, *args: Any, **kwargs: Any) -> Tensor:
+        if self.is_fused:
+            return super().run(call, *args, **kwargs)
+        batch = self._open(call, *args, **kwargs)
+        return solve(
+            call, lambda x: self.recipe.formula(x, batch, self.margin, self.distill_weight)
+        )
+
+    def _compute(self, logits: Logits, batch: RetrievalBatch) -> Share:
         runs, own = logits.runs, logits.own_columns
         # The labels are each query's own run. Its hard negatives count whatever the margin.
         run_logits, row_lse, _, sums = logits.logsumexp()
@@ -148,7 +175,7 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
             share.grads[batch.passages].index_add_(0, runs.starts, positives_grad)
         return share
 
-    def _logits(self, call: Call, batch: _Batch) -> Logits:
+    def _logits(self, call: Call, batch: RetrievalBatch) -> Logits:
         queries, passages, runs, ids = batch.queries, batch.passages, batch.runs, []
         if batch.passage_ids is not None:
             ids.append(
@@ -179,11 +206,11 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
         query_ids: Any = None,
         passage_ids: Any = None,
         teacher_scores: Any = None,
-    ) -> _Batch:
-        for name in ("all_pairs", "margin", "distill_weight"):
+    ) -> RetrievalBatch:
+        for name in ("all_pairs", "margin", "distill_weight", "recipe"):
             inputs.settings[name] = getattr(self, name)
         queries, passages = inputs.features(queries=queries, passages=passages)
-        return _Batch(
+        return RetrievalBatch(
             queries,
             passages,
             inputs.scalar("logit_scale", logit_scale),
@@ -217,7 +244,7 @@ def _with_distillation(
     )
 
 
-def _all_pairs(batch: _Batch) -> list[Product]:
+def _all_pairs(batch: RetrievalBatch) -> list[Product]:
     """SimLM's further terms of a query's denominator."""
     queries, runs = batch.queries, batch.runs
     rows = runs.first_rows(batch.passages.rows)

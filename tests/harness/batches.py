@@ -9,14 +9,21 @@ import mpcl
 from mpcl.losses import reference
 from tests.harness.compare import TOLERANCE, assert_equal
 
-SCALARS = ("logit_scale", "logit_bias")
-LEARNABLE = ("image_features", "text_features", "queries", "passages", "scores", *SCALARS)
-PER_PASSAGE = ("passages", "passage_ids", "teacher_scores")
+SCALARS = ("logit_scale", "logit_bias", "teacher_logit_scale")
+FEATURES = ("image_features", "text_features", "queries", "passages", "view_a", "view_b", "scores")
+LEARNABLE = (*FEATURES, *SCALARS[:2])
+PER_PASSAGE = ("passages", "passage_ids", "teacher_scores", "guide_passages", "passage_mask")
 DENSE = {
     "ClipLoss": reference.clip_loss,
     "SigLipLoss": reference.siglip_loss,
     "RetrievalLoss": reference.retrieval_loss,
     "swav_loss": reference.swav_loss,
+}
+FORMULAS = {
+    "GistLoss": reference.gist_loss,
+    "DistillClipLoss": reference.distill_clip_loss,
+    "LateInteractionLoss": reference.late_interaction_loss,
+    "NTXentLoss": reference.ntxent_loss,
 }
 
 
@@ -61,7 +68,7 @@ class Batch:
     def dense(self, dtype=torch.float64):
         """The value and gradients in float64, from the inputs as they round to `dtype`."""
         arguments = leaves(leaves(self.arguments, dtype), torch.float64)
-        value = DENSE[self.loss](**arguments, **self.options)
+        value = (DENSE | FORMULAS)[self.loss](**arguments, **self.options)
         return value.detach(), gradients(value, arguments)
 
     def check(self, rank=0, dtype=torch.float64, frozen=(), tolerance=None, **common):
@@ -105,8 +112,8 @@ def make_batch(loss, split, *, width=5, seed=0, given=(), run=2, scale=4.0, **op
     def normal(*shape):
         return torch.randn(shape, generator=generator, dtype=torch.float64)
 
-    def features(count):
-        return F.normalize(normal(count, width)) * (1 + 0.2 * normal(count, 1))
+    def features(*shape, width=width):
+        return F.normalize(normal(*shape, width), dim=-1) * (1 + 0.2 * normal(*shape, 1))
 
     def ids(count):
         return torch.randint(-1, count // 2 + 1, (count,), generator=generator)
@@ -116,7 +123,7 @@ def make_batch(loss, split, *, width=5, seed=0, given=(), run=2, scale=4.0, **op
         options = defaults | {"temperature": 0.1, "epsilon": 0.05} | options
         arguments = {"scores": 0.3 * normal(options["num_crops"] * rows, width)}
         optional = {"queue_scores": 0.3 * normal(len(options["crops_for_assign"]), 5, width)}
-    elif loss == "RetrievalLoss":
+    elif loss in ("RetrievalLoss", "GistLoss", "LateInteractionLoss"):
         counts = torch.randint(1, run + 2, (rows,), generator=generator)
         passages = int(counts.sum()) if "passage_counts" in given else rows * run
         arguments = {"queries": features(rows), "passages": features(passages)}
@@ -126,11 +133,25 @@ def make_batch(loss, split, *, width=5, seed=0, given=(), run=2, scale=4.0, **op
             "passage_ids": ids(passages),
             "teacher_scores": normal(passages),
         }
+        if loss == "GistLoss":
+            arguments["guide_queries"] = features(rows, width=3)
+            arguments["guide_passages"] = features(passages, width=3)
+        if loss == "LateInteractionLoss":
+            arguments = {"queries": features(rows, 3), "passages": features(passages, 4)}
+            optional["query_mask"], optional["passage_mask"] = (
+                normal(*x.shape[:2]) > 0 for x in arguments.values()
+            )
+    elif loss == "NTXentLoss":
+        arguments, optional = {"view_a": features(rows), "view_b": features(rows)}, {}
     else:
         arguments = {"image_features": features(rows), "text_features": features(rows)}
         optional = {"image_ids": ids(rows), "text_ids": ids(rows)}
     if loss != "swav_loss":
         arguments["logit_scale"] = torch.tensor(scale, dtype=torch.float64)
+    if loss == "DistillClipLoss":
+        for name in ("teacher_image_features", "teacher_text_features"):
+            arguments[name] = features(rows, width=3)
+        arguments["teacher_logit_scale"] = torch.tensor(6.0, dtype=torch.float64)
     if loss == "SigLipLoss":
         arguments["logit_bias"] = torch.tensor(-2.0, dtype=torch.float64)
     return Batch(loss, arguments | {name: optional[name] for name in given}, list(split), options)
@@ -148,5 +169,32 @@ def every_option(split, seed=0, **shape):
         ("SigLipLoss", {"given": ids, "duplicates": "ignore"}),
         ("RetrievalLoss", {"given": retrieval, "all_pairs": True, "margin": 0.3}),
         ("swav_loss", {"given": ("queue_scores",), "hard": True, "sinkhorn_iters": 7}),
+    ]
+    return [make_batch(loss, split, seed=seed, **shape, **options) for loss, options in settings]
+
+
+def every_formula(split, seed=0, **shape):
+    """The same for the losses that are formulas over `reduce_pairs`."""
+    every_way = ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")
+    extras = ("passage_counts", "query_ids", "passage_ids", "teacher_scores")
+    masks = ("query_mask", "passage_mask", "passage_counts")
+
+    def hardness(mode):
+        return {"hardness_mode": f"{mode}_negatives", "hardness_strength": 2.5}
+
+    both_ways = {"directions": every_way[::2], "partition_mode": "per_direction"}
+    relative = {"margin": 0.2, "margin_strategy": "relative", "contrast_anchors": False}
+    settings = [
+        *((loss, {}) for loss in FORMULAS),
+        ("RetrievalLoss", {"directions": every_way, **hardness("in_batch")}),
+        ("RetrievalLoss", both_ways | hardness("hard")),
+        (
+            "RetrievalLoss",
+            {"directions": every_way, "given": extras, "margin": 0.3, **hardness("all")},
+        ),
+        ("GistLoss", relative | {"given": ["passage_counts"]}),
+        ("GistLoss", {"margin": 0.1, "contrast_positives": False}),
+        ("DistillClipLoss", {"contrastive_weight": 0.3, "distill_weight": 2.0}),
+        ("LateInteractionLoss", {"given": masks, "normalize_scores": True}),
     ]
     return [make_batch(loss, split, seed=seed, **shape, **options) for loss, options in settings]

@@ -53,6 +53,11 @@ class Loss(nn.Module):
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
         return torch.cat(list(parts))
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether it runs on `Logits`, which takes all of Matryoshka's prefixes in one call."""
+        return False
+
     def rows_stand_alone(self) -> bool:
         """Whether each row of the first argument can be scored without the others."""
         return False

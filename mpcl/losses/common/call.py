@@ -158,12 +158,14 @@ class Call:
         learnable: list[Features | Scalar] = [*inputs.sharded.values(), *inputs.scalars]
         numbers: dict[str, float | Tensor] = {n: len(x.rows) for n, x in inputs.sharded.items()}
         numbers["learns"] = sum(x.learns << bit for bit, x in enumerate(learnable))
+        numbers |= inputs.sizes
         if self.options.handshake:
             table = self._exchange_numbers(numbers)
         else:
             table = {name: [float(x)] * self.peers.size for name, x in numbers.items()}
             for message, is_wrong in inputs.deferred_checks.items():
                 torch._assert_async(~is_wrong, f"{self.name}: {message}")
+        inputs.sizes = {name: int(max(table[name])) for name in inputs.sizes}
         for name, features in inputs.sharded.items():
             features.counts = RowCounts([int(count) for count in table[name]])
         for bit, x in enumerate(learnable):

@@ -62,12 +62,14 @@ class Inputs:
         # What the handshake completes with the other ranks' row counts and `learns`.
         self.sharded: dict[str, Features] = {}
         self.scalars: list[Scalar] = []
+        # Sizes that may differ between ranks. The handshake leaves the largest of each.
+        self.sizes: dict[str, int] = {}
         # Error messages, each with a flag on the device that says whether it applies.
         self.deferred_checks: dict[str, Tensor] = {}
 
-    def features(self, **sides: Any) -> list[Features]:
+    def features(self, ndim: int = 2, /, **sides: Any) -> list[Features]:
         """Matrices of one width, which will be multiplied. They are brought to one dtype."""
-        (first, a), *others = ((name, self.matrix(name, x)) for name, x in sides.items())
+        (first, a), *others = ((name, self.matrix(name, x, ndim)) for name, x in sides.items())
         for name, x in others:
             check_same_width(first, a, name, x)
         self.settle_dtype(list(sides.values()))
@@ -75,10 +77,21 @@ class Inputs:
             self.dtype = compute_dtype(self.dtype)
             self.settings |= {"dims": self.prefixes.dims, "weights": self.prefixes.weights}
         self.dtype = _under_autocast(self.dtype, a.device)
-        self.settings |= {"the dtype": self.dtype, "the width": a.shape[1]}
+        self.settings |= {"the dtype": self.dtype, "the width": a.shape[-1]}
         for name, x in sides.items():
             self.tensors[name], self.sharded[name] = x.detach(), self.converted(x)
         return [self.sharded[name] for name in sides]
+
+    def constant_features(self, **sides: Any) -> list[Tensor]:
+        """Another model's features for the rows of `features`, in order. They get no gradient."""
+        (first, a), (second, b) = ((name, self.matrix(name, x)) for name, x in sides.items())
+        check_same_width(first, a, second, b)
+        dtype = _under_autocast(torch.promote_types(a.dtype, b.dtype), a.device)
+        self.settings[f"{first}'s dtype and width"] = dtype, a.shape[1]
+        for (name, x), rows_of in zip(sides.items(), self.sharded, strict=True):
+            check_same_rows(rows_of, self.tensors[rows_of], name, x)
+            self.tensors[name] = x.detach().to(dtype)
+        return [self.tensors[name] for name in sides]
 
     def converted(self, x: Tensor) -> Features:
         """A checked matrix in the form that is multiplied."""
@@ -89,11 +102,14 @@ class Inputs:
         dtype = self.dtype if x.dtype == self.dtype else _under_autocast(wide, x.device)
         return Features.of(x, dtype)
 
-    def matrix(self, name: str, x: Any) -> Tensor:
-        if not (isinstance(x, Tensor) and x.ndim == 2 and x.shape[1] and x.dtype in FLOAT_DTYPES):
+    def matrix(self, name: str, x: Any, ndim: int = 2) -> Tensor:
+        """With `ndim=3`, a matrix for each row."""
+        is_shaped = isinstance(x, Tensor) and x.ndim == ndim and all(x.shape[1:])
+        if not (is_shaped and x.dtype in FLOAT_DTYPES):
+            shape, sizes = ("width", "a width") if ndim == 2 else ("tokens, width", "both")
             raise ValueError(
-                f"{name} must be a [rows, width] tensor in float16, bfloat16, float32 or float64, "
-                f"with a width of at least 1; got {describe(x)}."
+                f"{name} must be a [rows, {shape}] tensor in float16, bfloat16, float32 or "
+                f"float64, with {sizes} of at least 1; got {describe(x)}."
             )
         self.device = self.device or x.device
         self.settings["the device"] = self.device.type
@@ -151,10 +167,18 @@ class Inputs:
 
 
 def check_same_width(first: str, a: Tensor, second: str, b: Tensor) -> None:
-    if a.shape[1] != b.shape[1]:
+    if a.shape[-1] != b.shape[-1]:
         raise ValueError(
-            f"{first} has width {a.shape[1]} and {second} has {b.shape[1]}. "
+            f"{first} has width {a.shape[-1]} and {second} has {b.shape[-1]}. "
             "Project both to the same width."
+        )
+
+
+def check_same_rows(first: str, a: Tensor, second: str, b: Tensor) -> None:
+    if len(a) != len(b):
+        raise ValueError(
+            f"{first} has {len(a)} rows and {second} has {len(b)}. "
+            "Pass one row of each for every pair."
         )
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from mpcl.comm import Shard
 from mpcl.kernels import Runs
 from mpcl.losses.common.call import Call
-from mpcl.losses.common.inputs import Features, Inputs, Scalar
+from mpcl.losses.common.inputs import Features, Inputs, Scalar, check_same_rows
 from mpcl.losses.common.logits import Logits, Product
 from mpcl.losses.common.masks import Ids
 from mpcl.losses.common.options import Options, one_of
@@ -35,11 +35,7 @@ class PairedLoss(PairwiseLoss[Pairs]):
     ) -> Pairs:
         images, texts = inputs.features(image_features=images, text_features=texts)
         scale = inputs.scalar("logit_scale", scale)
-        if len(images.rows) != len(texts.rows):
-            raise ValueError(
-                f"image_features has {len(images.rows)} rows and text_features has "
-                f"{len(texts.rows)}. Pass one row of each for every pair."
-            )
+        check_same_rows("image_features", images.rows, "text_features", texts.rows)
         image_ids = inputs.ids("image_ids", image_ids, "image_features")
         text_ids = inputs.ids("text_ids", text_ids, "text_features")
         inputs.settings["duplicates"] = self.duplicates

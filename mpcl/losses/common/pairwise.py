@@ -24,6 +24,10 @@ class PairwiseLoss(Loss, Generic[Batch]):
     # What `once` advises when its microbatches give the wrong number of rows.
     once_remedy = ""
 
+    @property
+    def is_fused(self) -> bool:
+        return True
+
     def run(self, call: Call, *args: Any, **kwargs: Any) -> Tensor:
         """`forward`, as part of a given call: `MatryoshkaLoss` passes its own."""
         batch = self._open(call, *args, **kwargs)

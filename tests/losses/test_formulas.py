@@ -1,0 +1,198 @@
+"""The built-in losses that are formulas over `reduce_pairs`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import mpcl
+from mpcl.cache import patched
+from mpcl.comm import metered
+from mpcl.kernels import forced_route, tile_size
+from tests.harness.batches import DENSE, FORMULAS, every_formula, gradients, make_batch
+from tests.harness.compare import assert_equal
+from tests.harness.ranks import run_ranks
+
+SPLITS = {1: [[7], [1], [0]], 2: [[4, 2]], 3: [[0, 6, 1], [0, 0, 0]], 4: [[2, 3, 0, 5]]}
+
+
+@pytest.mark.parametrize("size", SPLITS)
+def test_each_equals_its_definition_on_uneven_ranks(size):
+    def work(rank):
+        for split in SPLITS[size]:
+            for batch in every_formula(split):
+                for exchange in ("gather", "sliced", "ring", "bidir")[: 4 if size > 1 else 1]:
+                    batch.check(rank, exchange=exchange)
+                batch.check(rank, torch.float32)
+                with patched(tile_size, "CPU_TILE_BYTES", 900):
+                    batch.check(rank)
+
+    run_ranks(size, work)
+
+
+def test_common_options_frozen_inputs_and_a_backward_without_traffic():
+    def work(rank):
+        for batch in every_formula([2, 3]):
+            batch.check(rank, grad_reduction="sum", on_nonfinite="raise", stats="all")
+            names = [name for name, x in batch.local(0).items() if x.requires_grad]
+            for frozen in (names[:1], names[1:2], names[:2], names):
+                batch.check(rank, frozen=frozen, exchange="bidir")
+                batch.check(rank, frozen=frozen if rank else ())
+
+            arguments = batch.local(rank)
+            value = checkpoint(batch.call, arguments, use_reentrant=False)
+            with metered() as traffic:
+                value.backward()
+            with torch.inference_mode():
+                assert_equal(batch.call(batch.local(rank)), value, 1e-10)
+            assert traffic.operations == 0
+
+            for name in (n for n, x in arguments.items() if x.is_floating_point() and x.ndim):
+                spoiled = batch.local(rank)
+                spoiled[name].data[: 3 * rank] = torch.nan
+                value = batch.call(spoiled)
+                assert value.isnan() and gradients(value, spoiled)[names[0]].isnan().any(), name
+        for batch in every_formula([2, 2]):
+            if "passage_counts" not in batch.arguments:
+                batch.check(rank, handshake=False)
+
+    run_ranks(2, work)
+
+
+@pytest.mark.parametrize("route", ["mm", "half"])
+def test_half_precision_features_lose_only_their_gradients_last_rounding(route):
+    for batch in every_formula([24], width=16, scale=30.0):
+        with forced_route(route):
+            batch.check(dtype=torch.bfloat16, tolerance=2**-8)
+
+
+def test_stats_count_what_remains():
+    batch = make_batch("GistLoss", [6], contrast_anchors=False, contrast_positives=False)
+    x, loss = batch.arguments, mpcl.GistLoss(**batch.options, stats="all")
+    loss(**x)
+    logits, guided = 4 * x["queries"] @ x["passages"].T, x["guide_queries"] @ x["guide_passages"].T
+    positive = logits[:, ::2].diagonal()
+    negatives = logits.masked_fill(guided >= guided[:, ::2].diagonal()[:, None], -torch.inf)
+    expected = {
+        "positive_logit": positive.mean(),
+        "negative_logit": negatives[negatives.isfinite()].mean(),
+        "candidates": 1 + negatives.isfinite().sum().double() / 6,
+        "recall@1": (positive > negatives.amax(1)).double().mean(),
+        "logit_scale": 4,
+    }
+    assert loss.stats.keys() == expected.keys()
+    for name, figure in expected.items():
+        assert_equal(loss.stats[name], figure, 1e-10, name)
+
+    loss = mpcl.DistillClipLoss(distill_weight=2, stats=True)
+    value = loss(**make_batch("DistillClipLoss", [5]).arguments)
+    assert_equal(loss.stats["contrastive_loss"] + 2 * loss.stats["distill_loss"], value, 1e-10)
+
+
+def test_ranks_may_differ_in_tokens_and_padding_may_hold_anything():
+    def work(rank):
+        batch = make_batch("LateInteractionLoss", [3, 2], given=["query_mask", "passage_mask"])
+        batch.arguments["passage_mask"][:6, 2:] = batch.arguments["query_mask"][3:, 1:] = False
+        expected, whole = batch.dense()
+        own = batch.local(rank)
+        given, short = dict(own), [("passages", "passage_mask", 2), ("queries", "query_mask", 1)]
+        for name, mask, _ in short:
+            given[name] = own[name].masked_fill(~own[mask][..., None], torch.nan)
+        *names, tokens = short[rank]
+        value = batch.call(given | {name: given[name][:, :tokens] for name in names})
+        assert_equal(value, expected, 1e-10)
+        for name in ("queries", "passages"):
+            (grad,) = torch.autograd.grad(value, own[name], retain_graph=True)
+            assert_equal(grad, 2 * batch.share(name, whole[name], rank), 1e-10, name)
+
+    run_ranks(2, work)
+
+
+def test_matryoshka_cuts_only_the_students_features():
+    for batch in every_formula([5]):
+        inner = getattr(mpcl, batch.loss)(**batch.options)
+        if batch.loss == "LateInteractionLoss":
+            with pytest.raises(ValueError, match="got LateInteractionLoss"):
+                mpcl.MatryoshkaLoss(inner, [2])
+            continue
+        x, dense = batch.local(0), (DENSE | FORMULAS)[batch.loss]
+        expected = sum(
+            weight
+            * dense(
+                **x | {n: F.normalize(x[n][:, :dim]) for n in inner.positional[:2]}, **batch.options
+            )
+            for dim, weight in ((2, 0.5), (5, 1.0))
+        )
+        value = mpcl.MatryoshkaLoss(inner, [2, 5], [0.5, 1.0])(**x)
+        assert_equal(value, expected, 1e-10)
+        for found, wanted in zip(
+            *(gradients(v, x).values() for v in (value, expected)), strict=True
+        ):
+            assert_equal(found, wanted, 1e-10, batch)
+
+
+@pytest.mark.parametrize(
+    ("loss", "options", "message"),
+    [
+        ("RetrievalLoss", {"directions": "query_to_doc"}, "directions must be a tuple that holds"),
+        ("RetrievalLoss", {"directions": ["query_to_doc", "up"]}, "each of directions must be"),
+        ("RetrievalLoss", {"hardness_strength": 1}, "needs a hardness_mode"),
+        ("RetrievalLoss", {"hardness_mode": "hard"}, "hardness_mode must be None or"),
+        (
+            "RetrievalLoss",
+            {"directions": ["query_to_doc", "doc_to_doc"], "partition_mode": "per_direction"},
+            'Use partition_mode="joint"',
+        ),
+        (
+            "RetrievalLoss",
+            {"directions": ["query_to_doc", "doc_to_doc"], "all_pairs": True},
+            "excludes directions",
+        ),
+        ("GistLoss", {"margin_strategy": "none"}, "margin_strategy must be 'absolute' or"),
+        ("DistillClipLoss", {"distill_weight": -1}, "distill_weight must be from 0"),
+        ("NTXentLoss", {"backend": "triton"}, 'no Triton programs. Leave backend at "auto"'),
+    ],
+)
+def test_bad_options_are_named(loss, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(mpcl, loss)(**options)
+
+
+def test_bad_shapes_on_one_rank_are_named_on_all():
+    def work(rank):
+        for loss, name, spoil, message in [
+            (
+                "GistLoss",
+                "guide_queries",
+                lambda x: x[1:],
+                "queries has 3 rows and guide_queries has 2",
+            ),
+            ("GistLoss", "guide_passages", lambda x: x[:, 1:], "guide_passages has 2. Project"),
+            ("GistLoss", "guide_passages", lambda x: None, "guide_passages must be a .* got None"),
+            ("NTXentLoss", "view_b", lambda x: x[1:], "view_a has 3 rows and view_b has 2"),
+            (
+                "DistillClipLoss",
+                "teacher_logit_scale",
+                lambda x: x + 1,
+                "teacher_logit_scale's value",
+            ),
+            (
+                "LateInteractionLoss",
+                "queries",
+                lambda x: x[:, 0],
+                r"a \[rows, tokens, width\] tensor",
+            ),
+            (
+                "LateInteractionLoss",
+                "passage_mask",
+                lambda x: x.T,
+                r"passage_mask must be .* \[6, 4\]",
+            ),
+        ]:
+            batch = make_batch(loss, [2, 3], given=["passage_mask"] * loss.startswith("Late"))
+            x = batch.local(rank)
+            with pytest.raises(mpcl.RankMismatchError, match=message):
+                batch.call(x | {name: spoil(x[name])} if rank else x)
+            batch.check(rank)
+
+    run_ranks(2, work)

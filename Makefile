@@ -9,8 +9,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@# The benchmark loads only this peer's loss module, which needs none of its dependencies.
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps open_clip_torch
+	@# Only these peers' loss modules are loaded, which need none of their dependencies.
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps \
+		colpali-engine lightly open_clip_torch
 	touch $@
 
 demo: $(INSTALLED)

@@ -9,6 +9,7 @@ import pytest
 from tests.harness.compare import assert_equal
 from tests.harness.docs import ROOT
 from tests.harness.ranks import run_ranks
+from tests.layouts.formulas import FORMULA_CASES
 from tests.layouts.table import CASES, STEPS
 
 # Each engine's module, and the package that it needs.
@@ -18,6 +19,13 @@ ROWS = {
     for engine, package in ENGINES.items()
     if find_spec(package) and find_spec(f"tests.layouts.{engine}_engine")
 }
+# One row of each adapter runs the losses over `reduce_pairs` too.
+WITH_FORMULAS = (
+    "DDP, two passes, uneven chunks",
+    "ZeRO 3, two passes, uneven chunks",
+    "Pipeline of 2 stages × DP2, ZeRO 1",
+    "PP2×DP2",
+)
 
 
 @pytest.mark.parametrize(
@@ -25,12 +33,14 @@ ROWS = {
     [pytest.param(row, id=f"{engine}: {row.name}") for engine in ROWS for row in ROWS[engine]],
 )
 def test_every_loss_matches_one_process(layout):
+    cases = CASES + FORMULA_CASES * (layout.name in WITH_FORMULAS)
+
     def work(rank):
         compared = set()
-        for case, step, what, actual, expected in layout.run(rank, CASES):
+        for case, step, what, actual, expected in layout.run(rank, cases):
             assert_equal(actual, expected, layout.tolerance, f"{case}, step {step}, {what}")
             compared.add((case.name, step))
-        assert compared == {(case.name, step) for case in CASES for step in range(STEPS)}
+        assert compared == {(case.name, step) for case in cases for step in range(STEPS)}
 
     run_ranks(layout.ranks, work)
 

@@ -9,7 +9,7 @@ import mpcl
 from mpcl.cache import patched
 from mpcl.comm import metered
 from mpcl.kernels import forced_route, tile_size
-from tests.harness.batches import DENSE, FORMULAS, every_formula, gradients, make_batch
+from tests.harness.batches import DENSE, FORMULAS, PER_PASSAGE, every_formula, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 
@@ -196,3 +196,40 @@ def test_bad_shapes_on_one_rank_are_named_on_all():
             batch.check(rank)
 
     run_ranks(2, work)
+
+
+def test_towers_apart_in_microbatches_of_their_own_sizes():
+    class Rows(torch.nn.Module):
+        def __init__(self, arguments):
+            super().__init__()
+            self.given = arguments
+            self.learned = torch.nn.ParameterDict(
+                {n: x for n, x in arguments.items() if x.requires_grad}
+            )
+
+        def forward(self, names, rows):
+            chunk = {n: self.learned.get(n, self.given[n]) for n in names}
+            chunk = {n: x[rows] if x.ndim else x for n, x in chunk.items()}
+            if "passage_mask" in chunk:  # each microbatch is cut to its longest passage
+                tokens = 1 + int(chunk["passage_mask"].nonzero()[:, 1].max())
+                chunk |= {n: chunk[n][:, :tokens] for n in ("passages", "passage_mask")}
+            return chunk
+
+    for batch in every_formula([5]):
+        if "passage_mask" in batch.arguments:
+            batch.arguments["passage_mask"][:3] = torch.tensor([True, True, False, False])
+            batch.arguments["passage_mask"][:, 0] = True
+        model, (expected, grads) = Rows(batch.local(0)), batch.dense()
+        second = [n for n in batch.arguments if n in PER_PASSAGE or "text" in n or n == "view_b"]
+        first = [n for n in batch.arguments if n not in second]
+        chunks = [
+            (names, slice(start, start + size))
+            for names, size in ((first, 2), (second, 3))
+            for start in range(0, len(batch.arguments[names[0]]), size)
+        ]
+        loss = getattr(mpcl, batch.loss)(**batch.options)
+        assert_equal(mpcl.cached_backward(model, loss, chunks), expected, 1e-10)
+        for name, grad in grads.items():
+            assert_equal(model.learned[name].grad, grad, 1e-10, f"{name} of {batch}")
+        with pytest.raises(ValueError, match="`once` needs a loss that"):
+            mpcl.cached_backward(model, loss, chunks, once=chunks)

@@ -5,12 +5,14 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import mpcl
 from mpcl.cache import patched
 from mpcl.kernels import tile_size
 from tests.harness.batches import gradients, leaves, make_batch
 from tests.harness.compare import assert_equal
+from tests.harness.docs import blocks
 from tests.harness.ranks import run_ranks
 
 
@@ -91,6 +93,46 @@ def test_dicts_of_any_dtype_and_shape_with_dropped_rows():
                 assert_equal(grad, expected, 1e-10)
 
     run_ranks(2, work)
+
+
+def test_the_losses_in_the_docs():
+    written = {}
+    for block in blocks("docs/losses.md"):
+        if block.marker == "tested in tests/losses/test_reduce_pairs.py":
+            exec(block.code, written)
+
+    def dense(name, queries, passages, logit_scale, passage_ids=None, weights=None):
+        dots, each = queries @ passages.T, torch.arange(len(queries))
+        losses = F.cross_entropy(logit_scale * dots, each, reduction="none")
+        others = each[:, None] != each
+        if name == "masked_info_nce":
+            differs = passage_ids[:, None] != passage_ids
+            terms = torch.cat([dots, queries @ queries.T, passages @ passages.T], 1)
+            kept = torch.cat([differs, others, differs], 1) & (terms <= dots.diag()[:, None] + 0.1)
+            kept[each, each] = True
+            return F.cross_entropy((logit_scale * terms).masked_fill(~kept, -math.inf), each)
+        if name == "with_spread_out":
+            return losses.mean() + (queries @ queries.T)[others].square().mean()
+        return losses.mean() if weights is None else (weights * losses).sum() / weights.sum()
+
+    def work(rank):
+        for name, more in {
+            "info_nce": {},
+            "masked_info_nce": {"passage_ids": torch.arange(9) % 6},
+            "with_spread_out": {},
+            "weighted_info_nce": {"weights": torch.arange(9.0).double()},
+        }.items():
+            batch = make_batch("RetrievalLoss", [4, 0, 5], run=1)
+            batch.arguments |= more
+            own, whole = batch.local(rank), leaves(batch.arguments, torch.float64)
+            value, expected = written[name](**own), dense(name, **whole)
+            assert_equal(value, expected, 1e-10, name)
+            found, wanted = gradients(value, own), gradients(expected, whole)
+            assert_equal(mpcl.global_mean(found.pop("logit_scale")), wanted["logit_scale"], 1e-10)
+            for side, grad in found.items():
+                assert_equal(grad, 3 * batch.share(side, wanted[side], rank), 1e-10, name)
+
+    run_ranks(3, work)
 
 
 def test_tiles_shrink_with_what_score_allocates():

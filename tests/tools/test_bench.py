@@ -20,7 +20,16 @@ from tests.tools.torch_alone import python_with_torch_alone
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--rows", "24", "--width", "32", "--scale", "20", "--repeats", "1", "--device", "cpu"]
-EAGER = ["mpcl", "matmuls", "dense", "plain", "textbook", "open_clip eager", "open_clip chunked"]
+EAGER = [
+    "mpcl",
+    "five-line",
+    "matmuls",
+    "dense",
+    "plain",
+    "textbook",
+    "open_clip eager",
+    "open_clip chunked",
+]
 
 
 @pytest.fixture(autouse=True)

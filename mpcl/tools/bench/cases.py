@@ -16,7 +16,7 @@ Arguments = dict[str, Tensor]
 
 FEATURES = ("image_features", "text_features", "queries", "passages", "scores")
 SCALARS = ("logit_scale", "logit_bias")
-PASSAGES_PER_QUERY = 8
+QUERY_TOKENS, PASSAGE_TOKENS = 32, 1024
 PROTOTYPES = 3000
 SWAV: dict[str, Any] = {
     "num_crops": 8,
@@ -31,6 +31,7 @@ _DENSE: dict[str, Callable[..., Tensor]] = {
     "clip": reference.clip_loss,
     "siglip": reference.siglip_loss,
     "retrieval": reference.retrieval_loss,
+    "late-interaction": reference.late_interaction_loss,
     "swav": reference.swav_loss,
 }
 
@@ -41,12 +42,14 @@ class Case:
     default_rows: int
     options: Mapping[str, Any] = field(default_factory=dict)
     has_ids: bool = False
+    passages_per_query: int = 8
 
     def loss(self, **common: Any) -> Callable[..., Tensor]:
         kinds: dict[str, Any] = {
             "clip": mpcl.ClipLoss,
             "siglip": mpcl.SigLipLoss,
             "retrieval": mpcl.RetrievalLoss,
+            "late-interaction": mpcl.LateInteractionLoss,
             "swav": mpcl.SwAVLoss,
         }
         return kinds[self.family](**self.options, **common)
@@ -59,8 +62,8 @@ class Case:
         if self.family == "swav":
             return SWAV["num_crops"] * PROTOTYPES
         if self.family == "retrieval":
-            return rows * (PASSAGES_PER_QUERY + 3 * self.options.get("all_pairs", False))
-        return rows
+            return rows * (self.passages_per_query + 3 * self.options.get("all_pairs", False))
+        return rows * QUERY_TOKENS * PASSAGE_TOKENS if self.family == "late-interaction" else rows
 
     def inputs(
         self, rows: int, width: int, scale: float, dtype: torch.dtype, device: torch.device
@@ -82,9 +85,13 @@ class Case:
             crops = near(first.repeat(SWAV["num_crops"], 1))
             return {"scores": (crops @ unit(PROTOTYPES).T).to(device, dtype)}
         if self.family == "retrieval":
-            passages = near(first.repeat_interleave(PASSAGES_PER_QUERY, 0))
+            passages = near(first.repeat_interleave(self.passages_per_query, 0))
             features = {"queries": first, "passages": passages}
             others = {"query_ids": ids(rows), "passage_ids": ids(len(passages))}
+        elif self.family == "late-interaction":
+            tokens = {"queries": QUERY_TOKENS, "passages": PASSAGE_TOKENS}
+            features = {name: unit(rows * n).view(rows, n, width) for name, n in tokens.items()}
+            others = {}
         else:
             features = {"image_features": first, "text_features": near(first)}
             others = {"image_ids": ids(rows), "text_ids": ids(rows)}
@@ -103,6 +110,8 @@ CASES = {
     "clip-ids": Case("clip", 8192, has_ids=True),
     "siglip-ids": Case("siglip", 8192, has_ids=True),
     "retrieval-all-pairs": Case("retrieval", 2048, {"all_pairs": True}, has_ids=True),
+    "infonce": Case("retrieval", 8192, passages_per_query=1),
+    "late-interaction": Case("late-interaction", 128, {"normalize_scores": True}),
 }
 
 

@@ -7,12 +7,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import mpcl
 from mpcl.comm import EXCHANGES, Peers
 from mpcl.kernels import Grads, Operand, choose_route, compute_dtype
 from mpcl.tools.bench import libraries
 from mpcl.tools.bench.cases import FEATURES, SWAV, Arguments, Case
 
-FAMILIES = ("mpcl", "matmuls", "dense", "plain", "textbook", "open_clip", *libraries.ON_GPU)
+FAMILIES = (
+    "mpcl",
+    "five-line",
+    "matmuls",
+    "dense",
+    "plain",
+    "textbook",
+    "open_clip",
+    *libraries.ON_GPU,
+)
 _CHUNK_ROWS = 1024
 # The bare matmuls work on squares of this side, where they are at their fastest.
 _CPU_SIDE, _GPU_SIDE = 2048, 8192
@@ -41,9 +51,14 @@ def line_up(case: Case, peers: Peers, device: torch.device) -> Iterator[Contende
             yield Contender(f"mpcl {exchange}", _training(case.loss(exchange=exchange)))
     else:
         yield Contender("mpcl", _training(case.loss()))
-    if device.type == "cuda" and case.family != "swav":
+    is_fused = case.family not in ("swav", "late-interaction")
+    if device.type == "cuda" and is_fused:
         yield Contender("mpcl torch", _training(case.loss(backend="torch")))
-    if case.family != "swav" and not case.options.get("all_pairs"):
+    if case.passages_per_query == 1:
+        yield Contender("five-line", _training(five_line_info_nce))
+        if peers.size == 1:
+            yield Contender("plain", _training(plain_info_nce), holds_all_logits=True)
+    if is_fused and not case.options.get("all_pairs"):
         yield Contender("matmuls", _three_matmuls)
     if peers.size == 1:
         yield Contender("dense", _training(case.dense), holds_all_logits=True)
@@ -58,6 +73,17 @@ def line_up(case: Case, peers: Peers, device: torch.device) -> Iterator[Contende
             for name, (module, family, loss) in libraries.ON_GPU.items():
                 if family == case.family and libraries.is_installed(module):
                     yield Contender(name, _training(loss))
+
+
+def five_line_info_nce(queries: Tensor, passages: Tensor, logit_scale: Tensor) -> Tensor:
+    """As a user writes it."""
+    log_z = mpcl.reduce_pairs(lambda q, p, s: s * q @ p.T, queries, passages, logit_scale)
+    return mpcl.global_mean(log_z - logit_scale * (queries * passages).sum(1))
+
+
+def plain_info_nce(queries: Tensor, passages: Tensor, logit_scale: Tensor) -> Tensor:
+    labels = torch.arange(len(queries), device=queries.device)
+    return F.cross_entropy(logit_scale * queries @ passages.T, labels)
 
 
 def plain_clip(image_features: Tensor, text_features: Tensor, logit_scale: Tensor) -> Tensor:

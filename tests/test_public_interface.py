@@ -11,7 +11,18 @@ import re
 from pathlib import Path
 
 import mpcl
-from mpcl.integrations import deepspeed, gradcache, megatron, nemo, open_clip
+from mpcl.integrations import (
+    accelerate,
+    deepspeed,
+    gradcache,
+    lightning,
+    megatron,
+    nemo,
+    open_clip,
+    pipelining,
+    sentence_transformers,
+    transformers,
+)
 from mpcl.losses import reference
 from mpcl.tools import cli
 from mpcl.train.config import Config
@@ -27,7 +38,8 @@ def signature(function):
 
 
 def names():
-    for module in (mpcl, reference, deepspeed, gradcache, megatron, nemo, open_clip):
+    trainers = (accelerate, lightning, pipelining, sentence_transformers, transformers)
+    for module in (mpcl, reference, deepspeed, gradcache, megatron, nemo, open_clip, *trainers):
         for name in module.__all__:
             item, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(item) and issubclass(item, Exception):

@@ -12,13 +12,23 @@ from torch.utils._pytree import tree_leaves
 
 from mpcl.cache.batch import copy_batch
 from mpcl.cache.engine import Counts, Engine
+from mpcl.cache.keep import Keep
+from mpcl.cache.objective import LossLike
 from mpcl.cache.output import map_tensors
+from mpcl.cache.replay_check import ReplayTolerance
 from mpcl.cache.state import is_parameter
 from mpcl.cache.step import Step
 from mpcl.comm import Span
 from mpcl.errors import RankMismatchError
 
 Outputs: TypeAlias = Callable[[Any, Any], Any] | None
+
+
+class Chunk:
+    """For adapters: a chunk that calls the model itself."""
+
+    def run(self, model: nn.Module) -> Any:
+        raise NotImplementedError
 
 
 class ChunkEngine(Engine):
@@ -30,6 +40,10 @@ class ChunkEngine(Engine):
     forward_communicates = False
     # The module whose parameters can be read only until its forward returns, if there is one.
     sharded_root: nn.Module | None = None
+    # For a trainer on top of the engine: its factor on the gradient, and the dtype of an autocast
+    # that it puts inside the model's forward.
+    weight = 1.0
+    autocast_dtype: torch.dtype | None = None
 
     def __init__(
         self, model: nn.Module, chunks: Iterable[Any], once: Iterable[Any], outputs: Outputs
@@ -39,6 +53,16 @@ class ChunkEngine(Engine):
         self._order = 0
         if any(isinstance(m, nn.SyncBatchNorm) and m.training for m in model.modules()):
             self.run_in_lockstep()
+
+    def run(self, loss: LossLike, keep: Keep, replay_tolerance: ReplayTolerance) -> Step:
+        step = Step(self, loss, keep=keep, replay_tolerance=replay_tolerance)
+        with self.watching():
+            step.run()
+        return step
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Surrounds the step, for `note_collective`."""
+        return nullcontext()
 
     def run_in_lockstep(self) -> None:
         self.forward_communicates = self.pads = True
@@ -80,6 +104,8 @@ class ChunkEngine(Engine):
                 )
             if surrogate is not None and not surrogate.requires_grad:
                 surrogate = None
+            elif surrogate is not None and self.weight != 1:
+                surrogate = surrogate * self.weight
             has_graph |= surrogate is not None
             is_last = turn == sum(turns) - 1
             if is_last and not has_graph and step.faults.error is None:
@@ -88,6 +114,9 @@ class ChunkEngine(Engine):
             no_autocast = torch.autocast(self.device().type, enabled=False)
             with self._catching(step, communicates), no_autocast:
                 self.backward(step, surrogate, is_last)
+
+    def dtypes(self) -> set[torch.dtype]:
+        return super().dtypes() | ({self.autocast_dtype} if self.autocast_dtype else set())
 
     def numbers(self) -> dict[str, float]:
         return {"order": self._order}
@@ -155,6 +184,8 @@ def copying_outputs(module: nn.Module, change: Callable[[Any], Any] | None = Non
 
 
 def _call(model: nn.Module, chunk: Any) -> Any:
+    if isinstance(chunk, Chunk):
+        return chunk.run(model)
     if isinstance(chunk, Mapping):
         return model(**chunk)
     return model(*chunk) if isinstance(chunk, tuple) else model(chunk)

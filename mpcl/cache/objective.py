@@ -129,6 +129,19 @@ class Objective:
             raise ValueError("the loss's result has no gradient. Return it without detaching it.")
         return value.reshape(())
 
+    def of_one(self, output: Output) -> dict[Any, Any]:
+        """The arguments of a call on one microbatch."""
+        shared = {name: x for name, x in output.arguments.items() if name in self.shared_names}
+        return self.joined([output], shared)
+
+    def evaluate(self, output: Any) -> tuple[Tensor, list[Any]]:
+        """The loss on one microbatch of each rank, and its positional arguments."""
+        read = self.read(output)
+        with self.evaluating(), self.in_group():
+            value = self.with_microbatch_loss(self.call(self.of_one(read)), [read])
+        names = self.spec.positional if self.spec else list(read.arguments)
+        return value, [read.arguments[name] for name in names]
+
     def scorer(self, arguments: Mapping[str, Any]) -> Scorer:
         assert self.spec is not None
         return self.spec.scorer(arguments)

@@ -3,6 +3,7 @@
 import sys
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -66,25 +67,22 @@ def cached_backward(
             f"model must be an nn.Module; got {type(model).__name__}. Wrap the towers in one, so "
             "that their buffers and their DDP or FSDP2 wrappers can be found."
         )
-    engine = _PyTorchEngine(model, chunks, once, outputs, scaler, _may_be_wrapped(loss))
-    step = Step(engine, loss, keep=keep, replay_tolerance=replay_tolerance)
-    with engine.shards.watching(engine.note_collective, skip=engine.sharded_root):
-        step.run()
-    return step.value
+    engine = PyTorchEngine(model, loss, chunks, once, outputs, scaler)
+    return engine.run(loss, keep, replay_tolerance).value
 
 
-class _PyTorchEngine(ChunkEngine):
+class PyTorchEngine(ChunkEngine):
     def __init__(
         self,
         model: nn.Module,
+        loss: LossLike,
         chunks: Iterable[Any],
         once: Iterable[Any],
         outputs: Outputs,
         scaler: torch.amp.GradScaler | None,
-        may_be_wrapped: bool,
     ) -> None:
         self.shards, self._scaler = Shards(model), scaler
-        units, wrappers = self.shards.units, _find_ddp(model, may_be_wrapped)
+        units, wrappers = self.shards.units, _find_ddp(model, _may_be_wrapped(loss))
         self._replicas, self._half_sums = Replicas(wrappers), HalfSums(model.parameters())
         self.averages, self.pads = False, self._replicas.records_graph
         if wrappers:
@@ -98,6 +96,9 @@ class _PyTorchEngine(ChunkEngine):
             self.sharded_root = root if root in self.shards.roots else None
         # As they are now: FSDP2 swaps them for whole ones during the step.
         self._parameters = [p for owner in (model, *wrappers) for p in owner.parameters()]
+
+    def watching(self) -> AbstractContextManager[None]:
+        return self.shards.watching(self.note_collective, skip=self.sharded_root)
 
     def first_pass(self, step: Step) -> None:
         self._replicas.begin()

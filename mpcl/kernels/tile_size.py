@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 # A CPU's tile stays near its cache. A GPU's is large, to hide launch overhead.
-CPU_TILE_BYTES, GPU_TILE_BYTES = 16 * 2**20, 512 * 2**20
+CPU_TILE_BYTES, GPU_TILE_BYTES = 8 * 2**20, 512 * 2**20
 # The reduction's own two float32 tiles.
 _OWN_BYTES_PER_PAIR = 8
 _PROBED_SIDES = (2, 4, 6)

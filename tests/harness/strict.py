@@ -26,6 +26,8 @@ _BITWISE = (dist.ReduceOp.BAND, dist.ReduceOp.BOR, dist.ReduceOp.BXOR)
 def _is_watched():
     frame = sys._getframe(2)
     while frame.f_globals["__name__"].startswith("torch.distributed.") and frame.f_back:
+        if frame.f_globals["__name__"].startswith("torch.distributed.pipelining"):
+            return False
         frame = frame.f_back
     return frame.f_globals["__name__"].startswith(WATCHED)
 

@@ -17,6 +17,7 @@ from mpcl.tools.bench import contenders, contest, meters
 from mpcl.tools.bench.cases import CASES
 from tests.harness.ranks import run_ranks
 from tests.tools.torch_alone import python_with_torch_alone
+from tests.trainers.layouts import ALONE
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--rows", "24", "--width", "32", "--scale", "20", "--repeats", "1", "--device", "cpu"]
@@ -51,6 +52,15 @@ def test_the_step_is_checked_and_its_flops_follow_the_forwards_that_it_saves(tmp
     assert all(x["error"] < 1e-4 for name, x in results.items() if "mpcl" in name)
     for name, ratio in {"keep=0": 4 / 3, "keep=2": 7 / 6, "keep=all": 1, "once": 13 / 12}.items():
         assert results[f"mpcl {name}"]["flops_ratio"] == pytest.approx(ratio, abs=0.02)
+
+
+def test_the_embedders_step_has_sentence_transformers_gradient(capfd):
+    def work(_):
+        return cli.main(["bench", "--embedder", "--rows", "3", "--repeats", "1", "--device", "cpu"])
+
+    assert ALONE.run(work) == [0]
+    rows = [x for x in capfd.readouterr().out.splitlines() if x.startswith(("its ", "mpcl keep"))]
+    assert len(rows) == 4 and all(float(row.split()[-1]) < 1e-4 for row in rows)
 
 
 def read(folder):

@@ -36,21 +36,16 @@ def cached_backward(
     those of `mpcl.cached_backward`. An error in the second pass drops all the gradients since the
     last optimizer step.
     """
-    check_engine(engine)
-    if isinstance(engine, PipelineEngine):
-        raise ValueError("the engine is a pipeline. Use PipelineLoss and its train_batch.")
-    view = _Zero(engine, chunks, once, outputs)
-    step = Step(view, loss, keep=keep, replay_tolerance=replay_tolerance)
-    with view.watching_gathers():
-        step.run()
-    log_stats(engine, step.stats)
-    return step.value
+    return ZeroEngine(engine, chunks, once, outputs).run(loss, keep, replay_tolerance).value
 
 
-class _Zero(EngineView, ChunkEngine):
+class ZeroEngine(EngineView, ChunkEngine):
     def __init__(
         self, engine: DeepSpeedEngine, chunks: Iterable[Any], once: Iterable[Any], outputs: Outputs
     ) -> None:
+        check_engine(engine)
+        if isinstance(engine, PipelineEngine):
+            raise ValueError("the engine is a pipeline. Use PipelineLoss and its train_batch.")
         self.describe(engine)
         super().__init__(engine, chunks, once, outputs)
         self._stage, self.sharded_root = engine.zero_optimization_stage(), engine.module
@@ -60,6 +55,11 @@ class _Zero(EngineView, ChunkEngine):
         self.reduces_every_backward = self._stage >= 2
         self._reduction = OrderedReduction(engine) if self._stage == 2 else None
         self._has_gradients = False
+
+    def run(self, loss: LossLike, keep: Keep, replay_tolerance: ReplayTolerance) -> Step:
+        step = super().run(loss, keep, replay_tolerance)
+        log_stats(self.engine, step.stats)
+        return step
 
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
         engine, self._has_gradients = self.engine, True
@@ -92,7 +92,7 @@ class _Zero(EngineView, ChunkEngine):
             drop_gradients(self.engine)
 
     @contextmanager
-    def watching_gathers(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         """Notes which modules stage 3 gathers, which must be the same on every rank."""
         with ExitStack() as stack:
             if self._stage == 3:

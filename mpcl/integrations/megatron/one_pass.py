@@ -62,8 +62,7 @@ def one_microbatch(
     outputs, arguments = [], {}
     with faults.recording():
         outputs = [objective.read(output)]
-        shared = {n: x for n, x in outputs[0].arguments.items() if n in objective.shared_names}
-        arguments = objective.joined(outputs, shared)
+        arguments = objective.of_one(outputs[0])
 
     def work() -> Tensor:
         value = objective.with_microbatch_loss(objective.call(arguments), outputs)

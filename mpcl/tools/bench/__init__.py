@@ -39,6 +39,13 @@ def main(argv: Sequence[str]) -> int:
         _check(options)
     except (ValueError, OSError) as error:
         parser.error(str(error))
+    if options.embedder:
+        from mpcl.tools.bench import embedder
+
+        for rows, threads in itertools.product(options.rows or [256], options.threads or [None]):
+            torch.set_num_threads(threads or torch.get_num_threads())
+            print(*embedder.table(rows, options.repeats, device), sep="\n")
+        return 0
     route = forced_route(options.route) if options.route else contextlib.nullcontext()
     measure, writer, name = (
         (_steps, step_report, "step") if options.step else (_contests, report, "bench")
@@ -76,6 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="mpcl bench", description=__doc__)
     add = parser.add_argument
     add("--step", action="store_true", help="measure a two-tower model's step, not the losses")
+    add("--embedder", action="store_true", help="measure a step beside sentence-transformers'")
     add("--microbatches", type=int, default=8, help="in the batch of --step (8)")
     add("--losses", nargs="+", choices=CASES, default=["clip", "siglip", "retrieval", "swav"])
     add("--rows", nargs="+", type=int, metavar="N", help="global batch sizes (default: by loss)")

@@ -1,0 +1,114 @@
+"""The step under Hugging Face Accelerate: on one process, DDP, FSDP2 or DeepSpeed's ZeRO."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mpcl.cache import Keep, LossLike, ReplayTolerance, Step
+from mpcl.cache.chunks import ChunkEngine, Outputs
+from mpcl.cache.pytorch import PyTorchEngine
+from mpcl.extras import needs_extra
+
+with needs_extra("accelerate"):
+    from accelerate import Accelerator, DistributedType
+
+__all__ = ["cached_backward"]
+
+_AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+
+
+def cached_backward(
+    accelerator: Accelerator,
+    model: nn.Module,
+    loss: LossLike,
+    chunks: Iterable[Any],
+    *,
+    keep: Keep = 0,
+    once: Iterable[Any] = (),
+    outputs: Outputs = None,
+    replay_tolerance: ReplayTolerance = "auto",
+) -> Tensor:
+    """Stands for the forward, the loss and `accelerator.backward`, and returns the loss.
+
+    `model` is what `accelerator.prepare` returned. The other arguments are those of
+    `mpcl.cached_backward`. Under `accelerator.accumulate` calls are averaged, each with negatives
+    of its own.
+    """
+    weight = 1 / accelerator.gradient_accumulation_steps
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+    return run_step(accelerator, model, loss, chunks, once, outputs, weight, **options).value
+
+
+def run_step(
+    accelerator: Accelerator,
+    model: nn.Module,
+    loss: LossLike,
+    chunks: Iterable[Any],
+    once: Iterable[Any],
+    outputs: Outputs,
+    weight: float,
+    *,
+    is_last: bool = True,
+    keep: Keep = 0,
+    replay_tolerance: ReplayTolerance = "auto",
+) -> Step:
+    """Adds `weight` times the loss's gradient.
+
+    Args:
+        is_last: False leaves DeepSpeed's optimizer step to a later call.
+    """
+    refuse_other_layouts(accelerator, model)
+    engine: ChunkEngine
+    if has_deepspeed := accelerator.distributed_type == DistributedType.DEEPSPEED:
+        from mpcl.integrations.deepspeed.zero import ZeroEngine
+
+        engine = ZeroEngine(model, chunks, once, outputs)
+        weight *= model.gradient_accumulation_steps()  # type: ignore[operator]
+        steps = is_last and accelerator.sync_gradients
+        model.set_gradient_accumulation_boundary(steps)  # type: ignore[operator]
+    else:
+        engine = PyTorchEngine(model, loss, chunks, once, outputs, accelerator.scaler)
+        if accelerator.num_processes > 1 and engine.group is None:
+            raise ValueError(
+                "nothing would reduce this model's gradients over the processes. "
+                "Pass the model that accelerator.prepare returned."
+            )
+    engine.weight = weight
+    engine.autocast_dtype = _AUTOCAST_DTYPES.get(accelerator.mixed_precision)
+    step = engine.run(loss, keep, replay_tolerance)
+    if has_deepspeed and steps:  # as `accelerator.backward` does: its optimizer's step is a no-op
+        model.step()  # type: ignore[operator]
+    return step
+
+
+def refuse_other_layouts(accelerator: Accelerator, model: nn.Module) -> None:
+    kind, layout = accelerator.distributed_type, accelerator.parallelism_config
+    if kind in (DistributedType.MEGATRON_LM, DistributedType.XLA):
+        raise ValueError(
+            f"mpcl does not support Accelerate's {kind.value}. Use DDP, FSDP2 or DeepSpeed, or "
+            "for Megatron mpcl.integrations.megatron."
+        )
+    if kind == DistributedType.DEEPSPEED and accelerator.num_processes != dist.get_world_size():
+        raise ValueError(
+            "without a GPU, Accelerate's DeepSpeed takes each process for the only one, and gives "
+            "all the same data. On the CPU use DDP, or mpcl.integrations.deepspeed."
+        )
+    for axis in ("tp_size", "cp_size", "sp_size"):
+        if getattr(layout, axis, 1) > 1:
+            raise ValueError(
+                f"under Accelerate mpcl takes every process for a replica, so with {axis}="
+                f"{getattr(layout, axis)} rows would count twice. Set {axis}=1."
+            )
+    if isinstance(model, nn.DataParallel):
+        raise ValueError(
+            "nn.DataParallel cannot repeat its GPUs' random numbers. Start one process for each "
+            "GPU, with torchrun or accelerate launch, or choose one with CUDA_VISIBLE_DEVICES."
+        )
+    if accelerator.has_lomo_optimizer:
+        raise ValueError(
+            "LOMO steps within each backward, before the batch's gradient is whole. "
+            "Use another optimizer."
+        )

@@ -1,0 +1,133 @@
+"""A `Trainer` for any model whose output gives a contrastive loss its arguments."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from mpcl.cache import Keep, LossLike, Objective, ReplayTolerance, check_options
+from mpcl.cache.chunks import Chunk, Outputs, check_outputs, copying_outputs
+from mpcl.cache.output import Output
+from mpcl.integrations.accelerate import run_step
+from mpcl.integrations.transformers.window import WindowTrainer
+from mpcl.kernels import compute_dtype
+
+_LOSS_STATE = "mpcl_loss.pt"
+
+
+@dataclass
+class _Batch(Chunk):
+    for_model: dict[str, Any]
+    for_loss: dict[str, Any]
+
+    def run(self, model: nn.Module) -> Any:
+        return model(**self.for_model)
+
+
+class ContrastiveTrainer(WindowTrainer):
+    """A `Trainer` whose negatives are all the batches of an accumulation window, on all ranks.
+
+    An evaluation's loss is that of one batch from each rank, and its predictions are the features.
+
+    Args:
+        loss: an mpcl loss or a `whole_batch` function. A batch's keys that are named like its
+            keyword-only arguments, such as `text_ids`, go to it and not to the model.
+        outputs: maps `(what the model returned, the batch)` to the loss's arguments. None knows
+            `CLIPModel` and `SiglipModel`, and takes any other model's output as it is.
+        keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is one device's batch.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        loss: LossLike,
+        outputs: Outputs = None,
+        keep: Keep = 0,
+        replay_tolerance: ReplayTolerance = "auto",
+        **kwargs: Any,
+    ) -> None:
+        check_options(loss, keep, replay_tolerance)
+        self.loss, self._outputs, self._spec = loss, check_outputs(outputs), Objective(loss).spec
+        self._options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+        parameters = self._spec.signature().parameters.values() if self._spec else ()
+        self._loss_keys = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+        super().__init__(*args, **kwargs)
+        self.refuse_own_loss(Trainer)
+        if isinstance(loss, nn.Module):
+            of_model = set(self.model.parameters())
+            if any(p.requires_grad and p not in of_model for p in loss.parameters()):
+                raise ValueError(
+                    "the loss has parameters, which the Trainer would neither reduce nor update. "
+                    "Make them part of the model, and return them from `outputs`."
+                )
+            loss.to(self.args.device)
+
+    def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
+        chunks = list(map(self._split, batches))
+        step = run_step(
+            self.accelerator, model, self.loss, chunks, (), self._arguments, 1.0, **self._options
+        )
+        self.note(step.stats)
+        return step.value
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Tensor, Any, Any]:
+        batch = self._split(self._prepare_inputs(inputs))
+        # Inside the model's forward, where a sharded parameter is whole.
+        mapping = copying_outputs(self.model, lambda output: self._arguments(output, batch))
+        with torch.no_grad(), mapping:
+            value, arguments = Objective(self.loss).evaluate(batch.run(model))
+        if prediction_loss_only:
+            return value, None, None
+        features = [x for x in arguments if isinstance(x, Tensor)][:2]
+        # Without labels the Trainer would not call `compute_metrics`.
+        labels = inputs.get("labels", features[0].new_zeros(len(features[0])))
+        return value, tuple(features), labels
+
+    def _split(self, inputs: Mapping[str, Any]) -> _Batch:
+        for_loss = {name: inputs[name] for name in self._loss_keys if name in inputs}
+        return _Batch({name: x for name, x in inputs.items() if name not in for_loss}, for_loss)
+
+    def _arguments(self, output: Any, batch: _Batch) -> Any:
+        if self._outputs:
+            output = self._outputs(output, batch.for_model | batch.for_loss)
+        elif hasattr(output, "image_embeds") and hasattr(output, "text_embeds"):
+            output = self._of_two_towers(output)
+        return (
+            {**batch.for_loss, **Output.of(output, self._spec).arguments} if self._spec else output
+        )
+
+    def _of_two_towers(self, output: Any) -> tuple[Tensor, ...]:
+        # Under PEFT and the engines' wrappers too.
+        owners = (m for m in self.model.modules() if "logit_scale" in m._parameters)
+        if (owner := next(owners, None)) is None:
+            raise ValueError("the model has no logit_scale. Give the loss one with `outputs`.")
+        arguments = output.image_embeds, output.text_embeds, _wide(owner.logit_scale).exp()
+        takes_bias = self._spec is None or len(self._spec.positional + self._spec.optional) > 3
+        bias = getattr(owner, "logit_bias", None)
+        return (*arguments, _wide(bias)) if takes_bias and bias is not None else arguments
+
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:
+            super()._set_signature_columns_if_needed()
+            self._signature_columns += self._loss_keys  # type: ignore[has-type]
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every checkpoint that can resume calls this, and every resume `_load_rng_state`."""
+        super()._save_rng_state(output_dir)
+        if self.args.should_save and isinstance(self.loss, nn.Module) and self.loss.state_dict():
+            torch.save(self.loss.state_dict(), Path(output_dir, _LOSS_STATE))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if checkpoint and isinstance(self.loss, nn.Module) and self.loss.state_dict():
+            self.loss.load_state_dict(torch.load(Path(checkpoint, _LOSS_STATE), "cpu"))
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x.dtype))

@@ -1,0 +1,83 @@
+"""What both Trainers share: they hold an accumulation window's batches until its last one."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+
+from mpcl.cache import patched
+
+
+class WindowTrainer(Trainer):
+    """A subclass writes `train_on_window`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._window: list[Any] = []
+        # Each stat's values since the last log.
+        self._unlogged: dict[str, list[Tensor]] = defaultdict(list)
+        super().__init__(*args, **kwargs)
+
+    def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
+        """Add the gradient of the loss of all ranks' `batches`, and return that loss."""
+        raise NotImplementedError
+
+    def refuse_own_loss(self, owner: type) -> None:
+        """Training calls none of these. `owner` has the `compute_loss` that is no user's."""
+        for name, is_set in (
+            ("compute_loss_func", self.compute_loss_func is not None),
+            ("a compute_loss of its own", type(self).compute_loss is not owner.compute_loss),  # type: ignore[attr-defined]
+            ("label_smoothing_factor", self.args.label_smoothing_factor),
+        ):
+            if is_set:
+                raise ValueError(
+                    f"{type(self).__name__} has {name}, which would see one microbatch at a time "
+                    "and is never used. Put it into `loss`."
+                )
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        with shardable(self.model) if self.is_fsdp_enabled else nullcontext():
+            return super()._prepare_for_training(*args, **kwargs)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        self._window = []  # a callback may have stopped the last one halfway
+        return super().get_batch_samples(*args, **kwargs)
+
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
+        self._window.append(self._prepare_inputs(inputs))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # a schedule-free one
+            self.optimizer.train()
+        every = self.args.torch_empty_cache_steps
+        if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
+            torch.get_device_module(self.args.device).empty_cache()
+        batches, self._window = self._window, []
+        return self.train_on_window(model, batches).to(self.args.device, torch.float32)
+
+    def note(self, stats: Mapping[str, Tensor]) -> None:
+        """Their means go into the next log of the training loss."""
+        for name, x in stats.items():
+            self._unlogged[name].append(x)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs = logs | {name: torch.stack(x).mean().item() for name, x in self._unlogged.items()}
+            self._unlogged.clear()
+        super().log(logs, *args, **kwargs)
+
+
+def shardable(model: nn.Module) -> AbstractContextManager[None]:
+    """Accelerate's FSDP2 takes any model for a language model, and shards its two ends apart."""
+    if isinstance(model, nn.Sequential):
+        # It would take a SentenceTransformer's Normalize, which cannot be sharded, for the end.
+        return patched(model, "base_model_prefix", "none")
+    # CLIPModel has no input embeddings, and SiglipModel's are sharded with their parent.
+    has_towers = hasattr(model, "logit_scale")
+    return patched(model, "get_input_embeddings", lambda: None) if has_towers else nullcontext()

@@ -41,6 +41,8 @@ class ContrastiveTrainer(WindowTrainer):
         keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is one device's batch.
     """
 
+    _signature_columns: Any
+
     def __init__(
         self,
         *args: Any,
@@ -115,7 +117,7 @@ class ContrastiveTrainer(WindowTrainer):
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
-            self._signature_columns += self._loss_keys  # type: ignore[has-type]
+            self._signature_columns += self._loss_keys
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every checkpoint that can resume calls this, and every resume `_load_rng_state`."""

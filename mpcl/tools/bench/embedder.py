@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mpcl.extras import needs_extra
-from mpcl.tools.bench.meters import peak_tensor_bytes, seconds
+from mpcl.tools.bench.meters import free_bytes, peak_tensor_bytes, seconds
 
 with needs_extra("sentence-transformers"):
     import sentence_transformers as theirs
@@ -53,15 +53,22 @@ def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
     }
     with tempfile.TemporaryDirectory() as folder:
         steps = {name: _step(*x, model, data, folder, device) for name, x in contenders.items()}
+    peer, peaks = next(iter(steps)), dict[str, float]()
+    for name in list(steps):
+        # The peer holds one mini-batch's graph, and its uncached loss those of both columns.
+        if "uncached" in name and 1.2 * peaks[peer] * rows / MINI_BATCH > free_bytes(device):
+            del steps[name]
+            yield f"{name} would not fit in memory. Try fewer --rows."
+        else:
+            peaks[name] = peak_tensor_bytes(steps[name], device)
     turns = [{name: seconds(step, device) for name, step in steps.items()} for _ in range(repeats)]
-    peaks = {name: peak_tensor_bytes(step, device) for name, step in steps.items()}
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     gradients = {name: _gradient(model, step) for name, step in steps.items()}
 
-    peer = next(iter(steps))
-    yield f"\n{len(data)} pairs in mini-batches of {MINI_BATCH}, {torch.get_num_threads()} thread(s)"
+    threads = torch.get_num_threads()
+    yield f"\n{len(data)} pairs in mini-batches of {MINI_BATCH}, {threads} thread(s)"
     yield f"{'':20}{'ms':>10}{'speed':>10}{'peak MiB':>10}{'differs':>10}"
     for name in steps:
         time = statistics.median(turn[name] for turn in turns)

@@ -13,6 +13,7 @@ engine:
 batch:
   size: 8192
   microbatch: 256
+  keep: 56GiB  # of an 80 GB GPU
 
 model:
   embed_dim: 512

@@ -9,10 +9,14 @@ engine:
   stages: 2
   device: cuda
   precision: bf16
+  distributed_optimizer: true
+  overlap_grad_reduce: true
 
 batch:
   size: 32768
   microbatch: 64
+  once: true  # the images, four fifths of the work, run forward only once
+  keep: 40GiB  # of an 80 GB GPU, for the texts
 
 model:
   embed_dim: 1024
@@ -32,3 +36,5 @@ data:
   image_size: 256
   text_length: 64
   workers: 8
+  prefetch: 1GiB
+  max_unreadable: 1%

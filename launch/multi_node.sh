@@ -11,7 +11,21 @@ shift
 # Without the file, the runner would only warn and train on this node alone.
 [[ -f $hostfile ]] || fail "There is no hostfile $hostfile"
 
-hosts=$(awk '!/^[ \t]*#/ && sub(/^slots=/, "", $2) { print $1, $2 + 0 }' "$hostfile")
+# Lines of `HOST SLOTS`, from the file as editors save it.
+hosts= number=0
+declare -A line_of
+while read -r line; do
+  number=$((number + 1))
+  line=${line%%#*}
+  [[ $line =~ [^[:space:]] ]] || continue
+  [[ $line =~ ^[[:space:]]*([^[:space:]]+)[[:space:]]+slots[[:space:]]*=[[:space:]]*0*([1-9][0-9]*)([[:space:]]|$) ]] ||
+    fail "$hostfile:$number: expected HOST slots=N, where N is the host's number of GPUs."
+  host=${BASH_REMATCH[1]}
+  [[ -z ${line_of[$host]:-} ]] || fail "$hostfile:$number: $host is on line ${line_of[$host]} too."
+  line_of[$host]=$number
+  hosts+=${hosts:+$'\n'}"$host ${BASH_REMATCH[2]}"
+done < <(lines_of "$hostfile")
+[[ -n $hosts ]] || fail "$hostfile names no host."
 # The runner gives ranks to GPUs as if all nodes were alike.
 (($(cut -d' ' -f2 <<<"$hosts" | sort -u | wc -l) == 1)) || fail "$hostfile: slots must be equal."
 
@@ -28,8 +42,13 @@ if [[ $1 != *.py ]]; then
   done
 fi
 
+# The runner reads a clean copy, which has no name and so is never left behind.
+clean=$(mktemp)
+sed 's/ / slots=/' <<<"$hosts" >"$clean"
+exec 3<"$clean"
+rm "$clean"
 runner=(
-  "$python" -m deepspeed.launcher.runner --hostfile="$hostfile" --no_python --no_local_rank
+  "$python" -m deepspeed.launcher.runner --hostfile=/dev/fd/3 --no_python --no_local_rank
   --master_addr="${MASTER_ADDR:-${hosts%% *}}" --master_port="${MASTER_PORT:-29500}"
 )
 # The runner would replace a scheduler's choice of GPUs with the first few.

@@ -285,8 +285,11 @@ def _zero(inputs: Any) -> Tensor:
 
 
 def _average_gradients(module: torch.nn.Module, group: GroupLike) -> None:
-    peers = resolve(group)
-    for parameter in module.parameters() if peers.size > 1 else ():
-        if parameter.requires_grad:
-            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = grad.copy_(all_sum(peers, grad.contiguous()) / peers.size)
+    """As under DDP, a parameter that no replica used keeps `grad=None`."""
+    peers, learned = resolve(group), [x for x in module.parameters() if x.requires_grad]
+    if peers.size == 1 or not learned:
+        return
+    uses = torch.tensor([int(x.grad is not None) for x in learned], device=learned[0].device)
+    for parameter in itertools.compress(learned, all_sum(peers, uses).tolist()):
+        grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = grad.copy_(all_sum(peers, grad.contiguous()) / peers.size)

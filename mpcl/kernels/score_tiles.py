@@ -21,9 +21,14 @@ class ScoreTiles:
 
     Args:
         dtype: of the result, the sums and the softmax.
+        probes: whether to try, on one small tile, that `score` can be tiled and computed again.
     """
 
-    def __init__(self, score: Score, rows: Side, shared: Sequence[Any], dtype: torch.dtype) -> None:
+    def __init__(
+        self, score: Score, rows: Side, shared: Sequence[Any], dtype: torch.dtype, probes: bool
+    ) -> None:
+        self._probes = probes
+        self._probe: tuple[Side, Side, Tensor] | None = None
         self._score, self._rows, self._shared, self._dtype = score, rows, shared, dtype
         self._cost: TileCost | None = None
         self._device = device = next(iter(rows.values())).device
@@ -65,6 +70,7 @@ class ScoreTiles:
         Args:
             lse: the finished result of a logsumexp, or None for a sum.
         """
+        self._repeat_probe()
         row_grads, column_grads, shared_grads = grads
         shared = [_leaf(x) if i in shared_grads else x for i, x in enumerate(self._shared)]
         if lse is not None:  # a row whose pairs are all dropped has no gradient
@@ -103,7 +109,32 @@ class ScoreTiles:
         if self._cost is None:
             samples = _Samples(self._rows, columns)
             self._cost = TileCost.measure(score_square)
+            if self._probes:
+                self._take_probe(columns)
         return self._cost.tiles(m, n, self._device)
+
+    def _take_probe(self, columns: Side) -> None:
+        a, b = (
+            {name: torch.stack([x[0], x[0], x[len(x) // 2], x[-1]]) for name, x in side.items()}
+            for side in (self._rows, columns)
+        )
+        scores = self._without_graph(a, b)
+        if not torch.allclose(scores[:2, :2], scores[0, 0], 1e-2, 1e-4, equal_nan=True):
+            raise ValueError(
+                "score gives one pair different values at different places of a tile, as "
+                "fill_diagonal_ and torch.eye do. A tile's diagonal is not the batch's: put "
+                "mpcl.global_index in the rows and the columns, and compare those."
+            )
+        self._probe = a, b, scores
+
+    def _repeat_probe(self) -> None:
+        if self._probe is not None:
+            (a, b, scores), self._probe = self._probe, None
+            if not torch.allclose(self._without_graph(a, b), scores, 1e-4, 1e-6, equal_nan=True):
+                raise ValueError(
+                    "score gives other values in backward than it gave in forward: something that "
+                    "it reads, such as a loop's variable, has changed. Pass that in `shared`."
+                )
 
     def _without_graph(self, rows: Side, columns: Side) -> Tensor:
         scores = self._call(rows, columns, self._shared)
@@ -111,7 +142,8 @@ class ScoreTiles:
             raise ValueError(
                 "score reads a tensor that needs a gradient and is none of its arguments, so that "
                 "gradient would be lost. Pass it after the columns, in `shared`, and take it as "
-                "one more argument. For a module, pass its parameters and use functional_call."
+                "one more argument, each tensor by itself and not in a dict or list. For a "
+                "module, pass its parameters and use functional_call."
             )
         return scores
 

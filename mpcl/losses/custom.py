@@ -1,10 +1,11 @@
 """What a loss of your own is written with."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mpcl.comm import (
     DEFAULT_TIMEOUT,
@@ -12,13 +13,13 @@ from mpcl.comm import (
     GroupLike,
     Peers,
     RowCounts,
+    all_sum,
     handshake,
     never_compiled,
     resolve,
 )
 from mpcl.errors import RankMismatchError
 from mpcl.kernels import REDUCTIONS, Score, Side, compute_dtype
-from mpcl.losses.common.backward import Gradient, with_gradients
 from mpcl.losses.common.inputs import describe
 from mpcl.losses.common.options import one_of, positive
 from mpcl.losses.common.reduction import PairReduction
@@ -47,7 +48,8 @@ def reduce_pairs(
 
     Args:
         score: takes some m of the rows, some n of the columns and `shared`, and returns `[m, n]`.
-            -inf drops a pair from a logsumexp. It must not draw random numbers.
+            An entry may depend only on its row and its column, and must be the same in backward.
+            -inf drops a pair from a logsumexp.
         rows, columns: each a tensor, or a dict of tensors of one length, of any dtype and trailing
             shape. Ranks may differ in their lengths.
         shared: whatever else `score` reads and that needs a gradient, such as the scale.
@@ -86,11 +88,7 @@ def reduce_pairs(
         peers, "reduce_pairs", settings=settings, numbers=numbers, problem=problem, device=device
     )
     if any(table["learns"]):
-        if without := [rank for rank, has in enumerate(table["has a graph"]) if not has]:
-            raise RankMismatchError(
-                "reduce_pairs: some ranks need a gradient, but gradients are off on "
-                f"{peers.name(without)}. Use torch.no_grad() on every rank or on none."
-            )
+        _require_graphs("reduce_pairs", peers, table["has a graph"])
         # A rank with frozen inputs must still take part in the others' backward.
         b = {
             name: x.detach().requires_grad_()
@@ -107,7 +105,7 @@ def reduce_pairs(
 
 
 @never_compiled
-def global_index(x: Rows, group: GroupLike = None) -> Tensor:
+def global_index(x: Rows, group: GroupLike = None, timeout: float = DEFAULT_TIMEOUT) -> Tensor:
     """Where each of this rank's rows stands in the global batch, as int64. All ranks call it.
 
     Example:
@@ -116,6 +114,7 @@ def global_index(x: Rows, group: GroupLike = None) -> Tensor:
     """
     peers, problem, first = resolve(group), None, torch.empty(0)
     try:
+        peers = resolve(group, positive("timeout", timeout))
         first = next(iter(_side("x", x, Peers()).values()))
     except ValueError as error:
         problem = str(error)
@@ -126,27 +125,57 @@ def global_index(x: Rows, group: GroupLike = None) -> Tensor:
 
 
 @never_compiled
-def global_mean(values: Tensor, group: GroupLike = None) -> Tensor:
+def global_mean(
+    values: Tensor, group: GroupLike = None, timeout: float = DEFAULT_TIMEOUT
+) -> Tensor:
     """The mean of all ranks' values, on every rank; 0 if there are none.
 
     With W ranks each value gets W times its gradient, so that an engine which averages over the
-    ranks has the true one. Backward does not communicate.
+    ranks has the true one. Backward communicates, so every rank must run it.
 
     Example:
         >>> global_mean(torch.tensor([1.0, 2.0]))
         tensor(1.5000)
     """
     peers = resolve(group)
-    if not isinstance(values, Tensor) or values.is_complex():
-        handshake(peers, "global_mean", problem=f"values must be a tensor; got {describe(values)}.")
+    try:
+        peers = resolve(group, positive("timeout", timeout))
+        if not isinstance(values, Tensor) or values.is_complex():
+            raise ValueError(f"values must be a tensor; got {describe(values)}.")
+    except ValueError as error:
+        handshake(peers, "global_mean", problem=str(error))
     total = values.sum(dtype=compute_dtype(values.dtype))
     if peers.size == 1:
         return total / max(values.numel(), 1)
     numbers: dict[str, Any] = {"total": total.detach(), "count": values.numel()}
+    numbers |= {"has a graph": torch.is_grad_enabled(), "learns": _learns(total)}
     table = handshake(peers, "global_mean", numbers=numbers, device=values.device)
-    count = max(sum(table["count"]), 1)
-    mean, factor = (total.new_full((), x / count) for x in (sum(table["total"]), peers.size))
-    return with_gradients(mean, [Gradient(total, None, factor)])
+    if any(table["learns"]):
+        _require_graphs("global_mean", peers, table["has a graph"])
+        total.requires_grad_()  # a rank with frozen values must still take part in backward
+    return _Mean.apply(total, sum(table["total"]), max(sum(table["count"]), 1), peers)
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, total: float, count: float, peers: Peers) -> Tensor:
+        ctx.count, ctx.peers = count, peers
+        return own.new_full((), total / count)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # The ranks' upstreams differ where each sets its own rows against the mean.
+        total = all_sum(ctx.peers, upstream.to(ctx.peers.device(upstream.device), copy=True))
+        return total.to(upstream.device) / ctx.count, None, None, None
+
+
+def _require_graphs(caller: str, peers: Peers, has_graph: Sequence[float]) -> None:
+    if without := [rank for rank, has in enumerate(has_graph) if not has]:
+        raise RankMismatchError(
+            f"{caller}: some ranks need a gradient, but gradients are off on "
+            f"{peers.name(without)}. Use torch.no_grad() on every rank or on none."
+        )
 
 
 def _side(name: str, side: Any, peers: Peers) -> Side:

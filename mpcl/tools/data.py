@@ -5,13 +5,14 @@ import io
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from mpcl.train.data import DataConfig, DataError
 from mpcl.train.data.records import Indexed, Picture, Record
+from mpcl.train.data.shards import UNSORTED, Shards
 from mpcl.train.data.sources import Source, open_source
 
-_SETTINGS = ("image_column", "text_column", "separator", "encoding")
+_SETTINGS = ("image_column", "text_column", "separator", "encoding", "teacher_scores")
 _SHOWN_RECORDS, _SHOWN_CHARACTERS = 5, 300
 
 
@@ -25,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
         help=f"as in a config: {', '.join(_SETTINGS)}",
     )
     parser.add_argument("--jsonl", action="store_true", help="print every record, and nothing else")
-    parser.add_argument("--no-captions", action="store_true", help="read a table as SwAV does")
+    parser.add_argument("--no-captions", action="store_true", help="read the data as SwAV does")
     arguments = parser.parse_intermixed_args(argv)
     config = DataConfig()
     for setting in arguments.settings:
@@ -43,11 +44,12 @@ def main(argv: Sequence[str]) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         source = open_source(arguments.file, config, captions=not arguments.no_captions)
+        records = _checked(source, captions=not arguments.no_captions)
         if arguments.jsonl:
-            for record in source:
+            for record in records:
                 print(_as_json(record))
         else:
-            _summarise(source)
+            _summarise(source, records)
         sys.stdout.flush()
     except DataError as error:
         print(f"mpcl data: {error}", file=sys.stderr)
@@ -57,9 +59,34 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _summarise(source: Source) -> None:
+def _checked(source: Source, captions: bool) -> Iterator[Record]:
+    """The records, and then a word on the samples of shards that training would skip."""
+    usable, flawed, first, only_images = 0, 0, "", True
+    for record in source:
+        yield record
+        if isinstance(source, Shards) and (flaw := _flaw(record, captions)):
+            flawed, first = flawed + 1, first or f"{record.location}: {flaw}"
+            only_images = only_images and not _flaw(record, captions=False)
+        else:
+            usable += 1
+    if flawed and not usable and not only_images:
+        raise DataError(f"{first}. None of the {flawed:,} samples can be used.")
+    if flawed:
+        print(f"mpcl data: training would skip {flawed:,} sample(s). {first}", file=sys.stderr)
+
+
+def _flaw(record: Record, captions: bool) -> str | None:
+    assert isinstance(record, Picture)
+    if not record.content:
+        return f"the sample has no image ({UNSORTED})"
+    if captions and record.text is None and record.label is None:
+        return f"the sample has no caption ({UNSORTED}; for SwAV, add --no-captions)"
+    return record.flaw
+
+
+def _summarise(source: Source, records: Iterator[Record]) -> None:
     print(f"format:  {source.format}", flush=True)
-    count = len(source) if isinstance(source, Indexed) else sum(1 for _ in source)
+    count = len(source) if isinstance(source, Indexed) else sum(1 for _ in records)
     print(f"records: {count:,}")
     for _, record in zip(range(_SHOWN_RECORDS), source, strict=False):
         text = _as_json(record)
@@ -74,6 +101,7 @@ def _as_json(record: Record) -> str:
     else:
         fields = {
             "query": record.text,
+            "prompt": record.prompt,
             "pos": record.positives,
             "neg": record.negatives,
             "pos_scores": record.positive_scores,

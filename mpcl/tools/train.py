@@ -19,8 +19,10 @@ with needs_extra("train"):
 
     from mpcl.train.config_file import load_config
     from mpcl.train.data import DataError
+    from mpcl.train.estimate import estimate
     from mpcl.train.layout import describe
     from mpcl.train.loss import build_loss
+    from mpcl.train.stopping import STOPPED
 
 
 def main(argv: Sequence[str]) -> int:
@@ -31,20 +33,20 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("config", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as in optimizer.lr=1e-4")
-    parser.add_argument("--dry-run", action="store_true", help="check and print the layout only")
+    parser.add_argument("--dry-run", action="store_true", help="print the layout and costs only")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # from the deepspeed runner
     arguments = parser.parse_intermixed_args(argv)
     try:
         config = load_config(arguments.config, arguments.overrides)
         build_loss(config)  # checks its options
         if arguments.dry_run:
-            print(describe(config))
+            print(describe(config, estimate(config)))
         elif config.engine.ranks > 1 and "RANK" not in os.environ:
             return _start_ranks(config.engine.ranks, argv)
         else:
             with needs_extra("train"):
                 from mpcl.train.loop import train
-            train(config)
+            return train(config)
     except (JobError, DataError) as error:
         sys.stderr.write(f"mpcl train: {error}\n")  # in one piece, since ranks share the stream
         return 1
@@ -67,9 +69,24 @@ def _start_ranks(count: int, argv: Sequence[str]) -> int:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     rank = [*restore, sys.executable, "-u", "-m", "mpcl", "train", *argv]
     process = subprocess.Popen([*runner, *rank], env=environment)
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    asked = False
+
+    def ask_to_stop(*_: object) -> None:
+        """Straight to the ranks: their launcher would allow them only 30 seconds to save."""
+        nonlocal asked
+        launchers = psutil.Process(process.pid).children()
+        ranks = [rank for launcher in launchers for rank in launcher.children()]
+        if asked or len(ranks) < count:
+            sys.exit(STOPPED)
+        asked = True
+        for rank in ranks:
+            rank.terminate()
+
+    before = signal.signal(signal.SIGTERM, ask_to_stop)
     try:
-        return process.wait()
+        status = process.wait()
+        # The runner reports a rank that the signal ended as 256 - 15.
+        return STOPPED if asked and status == 256 - signal.SIGTERM else status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:
@@ -84,5 +101,5 @@ def _end_family(pid: int) -> None:
     family = [runner, *runner.children(recursive=True)]
     for member in family:
         with suppress(psutil.NoSuchProcess):
-            member.terminate()
+            member.kill()
     psutil.wait_procs(family, timeout=5)

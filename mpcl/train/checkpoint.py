@@ -1,10 +1,12 @@
-"""Checkpoints that are whole or absent, whenever the job is killed.
+"""Checkpoints that are whole or absent, whenever the job is killed, and open in any layout.
 
 Ranks write into `NAME.partial`. Only when all have finished, and the files are on disk, does one
 rename give the folder its name. Removal renames first, for the same reason.
+
+The model and the optimizer are stored as whole float32 tensors under their names in the unsplit
+model, in one `torch.distributed.checkpoint` for each kind.
 """
 
-import json
 import os
 import pickle
 import shutil
@@ -13,42 +15,48 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
 
 from mpcl.train.config import Config
+from mpcl.train.data import TrainingBatches
 from mpcl.train.engines import Engine
+from mpcl.train.engines.adam import MOMENTS
 from mpcl.train.errors import JobError
+from mpcl.train.manifest import Manifest, damaged, read_manifest, write_manifest
 from mpcl.train.ranks import from_every_rank, together
 
-FORMAT = 1
-
-# A resumed job may change these settings. The others shape the stored state.
-_FREE_SETTINGS: dict[str, Any] = {
-    **dict.fromkeys(["output", "steps", "eval_every", "save_every", "keep_checkpoints"], True),
-    "engine": {"deepspeed", "device"},
-    "batch": {"microbatch", "keep"},
-    "loss": {"options"},
-    "optimizer": {"lr", "min_lr", "warmup_steps", "clip"},
-    "data": {"eval", "eval_records", "workers", "max_unreadable"},
-}
+_KINDS = ("weight", *MOMENTS)
+_UNREADABLE = (OSError, EOFError, RuntimeError, AssertionError, pickle.UnpicklingError)
 
 
 class Checkpoints:
-    """`parts` have `state_dict` and `load_state_dict`, and are stored rank by rank."""
+    """`batches` is None on the stages that read no data."""
 
-    def __init__(self, config: Config, engine: Engine, device: torch.device, **parts: Any) -> None:
-        self.config, self.engine = config, engine
-        self.parts = parts | {"random": _RandomState(device)}
+    def __init__(
+        self,
+        config: Config,
+        engine: Engine,
+        device: torch.device,
+        loss: nn.Module,
+        batches: TrainingBatches | None,
+    ) -> None:
+        self.config, self.engine, self.loss, self.batches = config, engine, loss, batches
         self.root = Path(config.output) / "checkpoints"
-        self.rank_file = f"rank-{dist.get_rank()}.pt"
+        self.generators = [torch.default_generator]
+        if device.type == "cuda":
+            self.generators.append(torch.cuda.default_generators[device.index])
 
-    def resume(self, folder: Path) -> None:
+    def resume(self, saved: Manifest) -> None:
         try:
-            self.engine.load(folder)
-            state = torch.load(folder / self.rank_file, map_location="cpu", weights_only=True)
-            for name, part in self.parts.items():
-                part.load_state_dict(state[name])
-        except (OSError, EOFError, RuntimeError, AssertionError, pickle.UnpicklingError) as error:
-            raise _damaged(folder, error) from error
+            if saved.format == 1:
+                self.engine.load_format_1(saved.folder)
+            else:
+                self._load_tensors(saved)
+            with together():
+                self._load_rank_state(saved)
+        except (*_UNREADABLE, dcp.CheckpointException) as error:
+            raise damaged(saved.folder, error) from error
 
     def save(self, step: int) -> None:
         folder = self.root / f"step-{step:08d}"
@@ -61,46 +69,93 @@ class Checkpoints:
         with together():
             if not partial.is_dir():
                 raise JobError(f"{partial} is not visible: output must be shared by all nodes")
-            state = {name: part.state_dict() for name, part in self.parts.items()}
-            write_tensors(state, partial / self.rank_file)
-        try:
-            self.engine.save(partial)
-        except (OSError, RuntimeError) as error:
-            # DeepSpeed's other ranks wait at its barrier, so only leaving can tell them.
-            raise JobError(f"cannot write {partial}: {error}") from error
-        with together():
-            pass  # every rank has closed its files
+            state = {
+                "loss": self.loss.state_dict(),
+                "data": self.batches and self.batches.state_dict(),
+                "random": [generator.get_state() for generator in self.generators],
+            }
+            write_tensors(state, partial / f"rank-{dist.get_rank()}.pt")
+        for kind in _KINDS:
+            try:
+                dcp.save(self._own_tensors(kind), checkpoint_id=partial / kind)
+            except dcp.CheckpointException as error:  # raised on every rank
+                rank, (cause, _) = min(error.failures.items())
+                raise JobError(
+                    f"on rank {rank}: cannot write {partial / kind}; is the disk full? {cause}"
+                ) from None
+        write_manifest(partial, step, self.config)
         with together():
             if leads:
-                self._commit(step, partial, folder)
+                for path in (*partial.rglob("*"), partial):
+                    flush_to_disk(path)
+                partial.rename(folder)
+                flush_to_disk(self.root)
+                for old in _complete(self.root)[: -self.config.keep_checkpoints]:
+                    shutil.rmtree(old.rename(old.with_suffix(".partial")))
 
-    def _commit(self, step: int, partial: Path, folder: Path) -> None:
-        files = [path for path in sorted(partial.rglob("*")) if path.is_file()]
-        manifest = {
-            "format": FORMAT,
-            "step": step,
-            "settings": _fixed_settings(self.config),
-            "files": {str(path.relative_to(partial)): path.stat().st_size for path in files},
+    def _learned(self) -> dict[str, Tensor]:
+        named = self.engine.model.named_parameters(remove_duplicate=False)
+        return {name: x for name, x in named if x.requires_grad}
+
+    def _own_tensors(self, kind: str) -> dict[str, Tensor]:
+        """A stage's replicas take its tensors in turn, so each holds and writes only a share."""
+        engine, learned, own = self.engine, self._learned(), {}
+        tensors = engine.weights() if kind == "weight" else learned
+        for index, (name, x) in enumerate(tensors.items()):
+            whole = engine.gather(learned[name], kind) if name in learned else x
+            if index % self.config.engine.replicas == engine.replica:
+                own[name] = whole.to("cpu", copy=True)
+        return own
+
+    def _load_tensors(self, saved: Manifest) -> None:
+        engine, learned = self.engine, self._learned()
+        engine.start_optimizer(saved.step)
+        tensors = {
+            name: torch.empty(x.shape, dtype=torch.float32 if name in learned else x.dtype)
+            for name, x in engine.weights().items()
         }
-        (partial / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
-        for path in (*partial.rglob("*"), partial):
-            flush_to_disk(path)
-        partial.rename(folder)
-        flush_to_disk(self.root)
-        for old in _complete(self.root)[: -self.config.keep_checkpoints]:
-            shutil.rmtree(old.rename(old.with_suffix(".partial")))
+        for kind in _KINDS:
+            dcp.load(tensors, checkpoint_id=saved.folder / kind)
+            if kind == "weight":
+                engine.set_weights(tensors)
+                tensors = {name: tensors[name] for name in learned}
+            for name, parameter in learned.items():
+                engine.scatter(parameter, kind, tensors[name])
+
+    def _load_rank_state(self, saved: Manifest) -> None:
+        def state_of(rank: int) -> dict[str, Any]:
+            return torch.load(saved.folder / f"rank-{rank}.pt", "cpu", weights_only=True)
+
+        now, ranks = self.config.engine, saved.settings["engine.ranks"]
+        replicas = ranks // saved.settings["engine.stages"]
+        try:  # the last rank is on the last stage, whose ranks all hold the same
+            self.loss.load_state_dict(state_of(ranks - 1)["loss"])
+        except ValueError as error:
+            raise JobError(
+                f"{saved.folder} does not fit loss.options: {error} Restore them to resume, or "
+                "set output to a new folder"
+            ) from None
+        if self.batches is not None:
+            self.batches.load_state_dict(
+                state_of(self.engine.replica)["data"]
+                if replicas == now.replicas
+                else state_of(0)["data"] | {"skipped": {}, "rows_read": 0}
+            )
+        if (ranks, replicas) == (now.ranks, now.replicas):
+            states = state_of(dist.get_rank())["random"]
+            for generator, state in zip(self.generators, states, strict=False):
+                generator.set_state(state)
 
 
-def find_latest(config: Config) -> tuple[int, Path | None]:
-    """The step and folder to resume from, once all ranks agree that it suits `config`."""
-    step, folder = 0, None
+def find_latest(config: Config) -> Manifest | None:
+    """The checkpoint to resume from, once all ranks agree that it is whole and suits `config`."""
+    saved = None
     with together():
         if folders := _complete(Path(config.output) / "checkpoints"):
-            folder = folders[-1]
-            step = _check_manifest(folder, config)
-    if len(set(steps := from_every_rank(step))) > 1:
+            saved = read_manifest(folders[-1], config)
+    if len(set(steps := from_every_rank(saved.step if saved else 0))) > 1:
         raise JobError(f"the ranks see checkpoints of steps {steps}: output must be shared by all")
-    return step, folder
+    return saved
 
 
 def write_tensors(state: object, path: Path) -> None:
@@ -119,64 +174,5 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-class _RandomState:
-    def __init__(self, device: torch.device) -> None:
-        self.generators = [torch.default_generator]
-        if device.type == "cuda":
-            self.generators.append(torch.cuda.default_generators[device.index])
-
-    def state_dict(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self.generators]
-
-    def load_state_dict(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(self.generators, states, strict=False):
-            generator.set_state(state)
-
-
 def _complete(root: Path) -> list[Path]:
     return sorted(root.glob("step-" + "[0-9]" * 8))
-
-
-def _damaged(folder: Path, error: Exception) -> JobError:
-    return JobError(f"cannot load {folder}: {error}. Move it away to resume from the one before")
-
-
-def _check_manifest(folder: Path, config: Config) -> int:
-    try:
-        manifest = json.loads((folder / "manifest.json").read_text())
-        if manifest["format"] != FORMAT:
-            raise JobError(
-                f"{folder} has format {manifest['format']}, and this mpcl reads format {FORMAT}. "
-                "Upgrade mpcl"
-            )
-        for name, size in manifest["files"].items():
-            if (found := (folder / name).stat().st_size) != size:
-                raise ValueError(f"{name} has {found} bytes, not {size}")
-    except (OSError, ValueError, KeyError) as error:
-        raise _damaged(folder, error) from None
-    now = _fixed_settings(config)
-    changes = [
-        f"{key} was {was!r} and is {now.get(key)!r}"
-        for key, was in manifest["settings"].items()
-        if now.get(key) != was
-    ]
-    if manifest["step"] > config.steps:
-        changes.append(f"it is past the job's {config.steps} steps")
-    if changes:
-        raise JobError(
-            f"{folder} is from another job: {'; '.join(changes)}. "
-            "Restore the settings to resume, or set output to a new folder"
-        )
-    return manifest["step"]
-
-
-def _fixed_settings(config: Config) -> dict[str, Any]:
-    def flatten(settings: dict[str, Any], prefix: str) -> dict[str, Any]:
-        flat: dict[str, Any] = {}
-        for key, value in settings.items():
-            is_section = isinstance(value, dict)
-            flat |= flatten(value, f"{prefix}{key}.") if is_section else {prefix + key: value}
-        return flat
-
-    settings = config.model_dump(mode="json", exclude=_FREE_SETTINGS)
-    return flatten(settings, "") | {"the ZeRO stage": config.engine.zero_stage}

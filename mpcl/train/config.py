@@ -60,6 +60,8 @@ class EngineConfig(Section):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     precision: Literal["fp32", "bf16"] = "fp32"
     deepspeed: dict[str, Any] = {}
+    distributed_optimizer: bool = False
+    overlap_grad_reduce: bool = False
 
     @property
     def replicas(self) -> int:
@@ -102,6 +104,7 @@ class BatchConfig(Section):
     microbatch: PositiveInt = 64
     negatives: Literal["batch", "microbatch"] = "batch"
     keep: Annotated[int | str, PlainValidator(_checked_keep)] = 0
+    once: bool = False
 
 
 class TowerConfig(Section):
@@ -134,7 +137,7 @@ class ModelConfig(Section):
     text: TextTowerConfig = TextTowerConfig()
     prototypes: PositiveInt = 3000
     pretrained: Annotated[str | None, _EXPAND_HOME] = None
-    pooling: Literal["mean", "first"] = "mean"
+    pooling: Literal["mean", "first", "last"] = "mean"
 
 
 class LossConfig(Section):
@@ -213,6 +216,15 @@ class Config(Section):
         _require(
             batch.negatives == "batch" or engine.name == "megatron",
             "batch.negatives=microbatch needs engine.name=megatron",
+        )
+        _require(
+            not batch.once
+            or (
+                self.loss.name in ("siglip", "retrieval")
+                and (engine.name, batch.negatives) in (("megatron", "batch"), ("zero", "batch"))
+            ),
+            "batch.once needs the loss siglip or retrieval, the engine megatron or zero, and "
+            "batch.negatives=batch",
         )
         _require(
             self.model.pretrained is None or (self.task, engine.name) == ("retrieval", "zero"),

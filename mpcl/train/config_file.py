@@ -4,7 +4,6 @@ The schema, not YAML's guess, decides each value's type: `1e-4` is a number wher
 wanted, and `no` or `007` stays text where text is wanted.
 """
 
-import codecs
 import difflib
 import os
 from collections.abc import Iterable, Sequence
@@ -16,6 +15,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from mpcl.train.config import Config
+from mpcl.train.data.text_file import detect_encoding
 from mpcl.train.errors import JobError
 
 MAX_BYTES = 256 * 1024
@@ -42,8 +42,10 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
         raise JobError("\n".join(problems)) from None
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)[0]
+def suggestion(name: str, known: Iterable[str], cutoff: float = 0.7) -> str:
+    """The end of a message about an unknown name: empty, unless a known one is near."""
+    near = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=cutoff)
+    return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def dotted_keys(schema: type[BaseModel], prefix: str = "") -> list[str]:
@@ -179,9 +181,8 @@ def _read_text(path: Path) -> str:
         raise JobError(f"{path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise JobError(f"{path}: a config may be at most {MAX_BYTES // 1024} KiB long")
-    has_utf16_mark = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if has_utf16_mark else "utf-8-sig")
+        return raw.decode(detect_encoding(raw)).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise JobError(f"{path}:{line}: not UTF-8 or UTF-16; save the file as UTF-8") from None
@@ -201,8 +202,16 @@ def _child_kind(kind: Any, key: Key, place: str, whole: Key | None = None) -> An
     name, keys = _dotted(whole or key), dotted_keys(Config)
     misplaced = [known for known in keys if known.split(".")[-1] == name.split(".")[-1]]
     in_list = any(isinstance(part, int) for part in key)
-    hint = nearest(str(key[-1]), kind.model_fields) if in_list else nearest(name, misplaced or keys)
-    raise JobError(f"{place}: unknown key {name!r}; did you mean {hint!r}?")
+    if in_list:
+        hint = suggestion(str(key[-1]), kind.model_fields)
+    elif misplaced:
+        hint = suggestion(name, misplaced, cutoff=0)
+    else:
+        # By the last part: a section's name in common says little.
+        leaves = [known.split(".")[-1] for known in keys]
+        near = difflib.get_close_matches(name.lower().split(".")[-1], leaves, cutoff=0.7)
+        hint = suggestion(name, (known for known in keys if known.split(".")[-1] in near), 0)
+    raise JobError(f"{place}: unknown key {name!r}{hint}")
 
 
 def _is_section(kind: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 
@@ -11,7 +12,7 @@ from mpcl.train.config import Config
 from mpcl.train.data import Tokenizer
 from mpcl.train.errors import JobError
 from mpcl.train.model import Model
-from mpcl.train.pretrained import PretrainedTokenizer, build_tokenizer
+from mpcl.train.pretrained import POOLINGS, PretrainedTokenizer, build_tokenizer
 
 FORMAT = 1
 
@@ -31,8 +32,7 @@ def export_model(model: Model, tokenizer: Tokenizer, config: Config) -> Path:
         if config.model.pretrained:
             assert isinstance(tokenizer, PretrainedTokenizer)
             shutil.rmtree(partial, ignore_errors=True)
-            model.get_submodule("towers.text.encoder").save_pretrained(partial)  # type: ignore[operator]
-            tokenizer.inner.save_pretrained(partial)
+            _write_encoder(model.get_submodule("towers.text.encoder"), tokenizer, config, partial)
             _move_folder(partial, path)
         else:
             settings = config.model_dump(mode="json", include=_STORED_SETTINGS)  # type: ignore[arg-type]
@@ -44,6 +44,34 @@ def export_model(model: Model, tokenizer: Tokenizer, config: Config) -> Path:
     except (OSError, safetensors.SafetensorError) as error:
         raise JobError(f"cannot write {path}: {error}") from error
     return path
+
+
+def _write_encoder(
+    encoder: Any, tokenizer: PretrainedTokenizer, config: Config, folder: Path
+) -> None:
+    """With the files from which `SentenceTransformer` gives the trained features."""
+    encoder.save_pretrained(folder)
+    if backend := getattr(tokenizer.inner, "backend_tokenizer", None):
+        backend.no_truncation()  # it remembers those of its last call
+        backend.no_padding()
+    tokenizer.inner.save_pretrained(folder)
+    modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    query, passage = config.data.query_prefix, config.data.passage_prefix
+    files = {
+        "modules.json": [
+            {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+            for i, (path, kind) in enumerate(modules.items())
+        ],
+        "1_Pooling/config.json": {"word_embedding_dimension": encoder.config.hidden_size}
+        | {flag: ours == config.model.pooling for ours, (_, flag) in POOLINGS.items()},
+        "config_sentence_transformers.json": {
+            "prompts": {"query": query, "document": passage},
+            "similarity_fn_name": "cosine",
+        },
+    }
+    (folder / "1_Pooling").mkdir()
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")
 
 
 def _move_folder(source: Path, target: Path) -> None:

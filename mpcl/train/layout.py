@@ -3,7 +3,7 @@
 from mpcl.train.config import Config
 
 
-def describe(config: Config) -> str:
+def describe(config: Config, more: dict[str, str] | None = None) -> str:
     engine, batch = config.engine, config.batch
     name = {
         "megatron": "Megatron",
@@ -31,4 +31,4 @@ def describe(config: Config) -> str:
         f"× {batch.microbatch} rows; the loss sees {together} rows at once"
     )
     lines["output"] = config.output
-    return "\n".join(f"{key:<9}{value}" for key, value in lines.items())
+    return "\n".join(f"{key:<8} {value}" for key, value in (lines | (more or {})).items())

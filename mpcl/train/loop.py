@@ -3,43 +3,45 @@
 import logging
 import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from mpcl.comm import all_sum, gather_objects, resolve
 from mpcl.train import apex
 from mpcl.train.batches import to_device
 from mpcl.train.checkpoint import Checkpoints, find_latest
 from mpcl.train.config import Config
-from mpcl.train.data import Dataset, split_batch
+from mpcl.train.data import Batch, Dataset, TrainingBatches, split_batch
 from mpcl.train.engines import open_engine
 from mpcl.train.errors import JobError
 from mpcl.train.evaluate import evaluate
 from mpcl.train.export import export_model
 from mpcl.train.layout import describe
-from mpcl.train.loss import build_loss
+from mpcl.train.loss import build_loss, label_columns
+from mpcl.train.manifest import Manifest
 from mpcl.train.metrics import Metrics
 from mpcl.train.model import Model
 from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
-from mpcl.train.pretrained import build_tokenizer
-from mpcl.train.ranks import from_every_rank, gather_bytes, joined, together
+from mpcl.train.pretrained import build_tokenizer, own_pooling
+from mpcl.train.ranks import from_every_rank, joined, together
+from mpcl.train.stopping import STOPPED, stop_requests
 
 
-def train(config: Config) -> None:
+def train(config: Config) -> int:
+    """Returns the exit status."""
     logger = logging.getLogger("mpcl")
     logger.setLevel(logging.INFO)  # for what the first step kept
     logger.propagate = False
     with joined(config.engine) as device, ExitStack() as cleanup, logging_redirect_tqdm([logger]):
-        Job(config, device, cleanup).run()
+        return Job(config, device, cleanup).run()
 
 
 class Job:
     def __init__(self, config: Config, device: torch.device, cleanup: ExitStack) -> None:
-        self.config, self.device = config, device
         self.say(describe(config))
         self.say(f"device   {_describe_device(device)}")
         output = Path(config.output)
@@ -47,8 +49,10 @@ class Job:
             refuse_inputs_in_output(config)
             if dist.get_rank() == 0:
                 cleanup.enter_context(lock(output))
-        self.done, checkpoint = find_latest(config)
+        saved = find_latest(config)
+        self.done, self.device = saved.step if saved else 0, device
         with together():
+            self.config = config = _settled(config, saved)
             self.tokenizer = build_tokenizer(config.model)
             self.data = Dataset(config.data, config.task, self.tokenizer)
             self.loss = build_loss(config).to(device)
@@ -56,65 +60,92 @@ class Job:
             self.whole_model = Model(config).eval()
         if self.data.size is not None:
             self.say(f"data     {self.data.size:,} training records")
+        for setting, share in self.data.shares_cut().items() if dist.get_rank() == 0 else ():
+            if share:
+                length = getattr(config.data, setting)
+                self.say(f"cut      {share:.1%} of a sample's texts, at data.{setting}={length}")
         self.engine = cleanup.enter_context(open_engine(config, self.loss, device))
-        self.batches = self.data.training_batches(
-            rows=config.local_rows,
-            rank=self.engine.replica,
-            world_size=config.engine.replicas,
-            seed=config.seed,
-            pin_memory=device.type == "cuda",
-        )
-        cleanup.enter_context(closing(self.batches))
+        self.batches: TrainingBatches | None = None
+        if dist.get_rank() < config.engine.replicas:  # only the first stage reads data
+            self.batches = self.data.training_batches(
+                rows=config.local_rows,
+                rank=self.engine.replica,
+                world_size=config.engine.replicas,
+                seed=config.seed,
+                pin_memory=device.type == "cuda",
+            )
+            cleanup.enter_context(closing(self.batches))
 
-        torch.manual_seed(config.seed * config.engine.ranks + dist.get_rank())
-        self.checkpoints = Checkpoints(
-            config, self.engine, device, loss=self.loss, data=self.batches
-        )
-        if checkpoint is not None:
-            self.checkpoints.resume(checkpoint)
-            self.say(f"resuming from {checkpoint}")
+        # With the step, so that a job which resumes in another layout draws no masks again.
+        torch.manual_seed((config.seed + self.done) * config.engine.ranks + dist.get_rank())
+        self.checkpoints = Checkpoints(config, self.engine, device, self.loss, self.batches)
+        if saved:
+            self.checkpoints.resume(saved)
+            self.say(f"resuming from {saved.folder}")
         if self.done == config.steps:
             self.say(f"already finished at step {self.done}; raise steps to train on")
         self.metrics: Metrics | None = None
         with together():
             if dist.get_rank() == 0:
-                if checkpoint is None and (earlier := set_results_aside(output)):
+                if not saved and (earlier := set_results_aside(output)):
                     self.say(f"moved the results of an earlier job to {earlier}")
                 metrics = Metrics(output, self.done, config.steps)
                 self.metrics = cleanup.enter_context(closing(metrics))
 
-    def run(self) -> None:
+    def run(self) -> int:
         config = self.config
-        if self.done == 0:
-            self.evaluate(0)
-        for step in range(self.done + 1, config.steps + 1):
-            self.step(step)
-            is_last = step == config.steps
-            saves = config.save_every and (is_last or step % config.save_every == 0)
-            if saves or is_last:
-                self.check_weights(step)
-            # Before the save: a job that resumes from this step will not come back to it.
-            if is_last or (config.eval_every and step % config.eval_every == 0):
-                self.evaluate(step)
-            if saves:
-                self.checkpoints.save(step)
-        self.finish()
+        # A job that saves nothing has nothing to wait for, and a signal ends it at once.
+        with stop_requests() if config.save_every else nullcontext(lambda: False) as requested:
+            self.is_asked_to_stop = requested
+            if self.done == 0:
+                self.evaluate(0)
+            for step in range(self.done + 1, config.steps + 1):
+                is_last = step == config.steps
+                stops = self.step(step) and not is_last
+                saves = config.save_every and (is_last or stops or step % config.save_every == 0)
+                if saves or is_last:
+                    self.check_weights(step)
+                # Before the save: a job that resumes from this step will not come back to it.
+                if is_last or (config.eval_every and step % config.eval_every == 0 and not stops):
+                    self.evaluate(step)
+                if saves:
+                    self.checkpoints.save(step)
+                if stops:
+                    self.say(f"stopped on request after saving step {step}; run again to resume")
+                    return STOPPED
+            self.finish()
+        return 0
 
-    def step(self, step: int) -> None:
-        config, started = self.config, time.perf_counter()
+    def next_batch(self) -> Batch:
+        """Later stages get only the loss's labels, from the first: they decode nothing."""
         with together():
-            batch = to_device(next(self.batches), self.device)
+            batch = next(self.batches) if self.batches else {}
+        if self.config.engine.stages > 1:
+            columns = {key: x.tolist() for key, x in label_columns(self.config, batch).items()}
+            columns = gather_objects(resolve(self.engine.pipeline_group), columns)[0]
+            rows = {"rows": torch.arange(self.config.local_rows)}  # SwAV has no labels to split
+            batch = batch or rows | {key: torch.tensor(x) for key, x in columns.items()}
+        return to_device(batch, self.device)
+
+    def step(self, step: int) -> bool:
+        """Returns whether any rank has been asked to stop."""
+        config, started = self.config, time.perf_counter()
+        batch = self.next_batch()
         learning_rate = config.learning_rate(step)
         value = self.engine.step(split_batch(batch, config.batch.microbatch), learning_rate)
 
         # In every engine the last rank is on the last stage, where the loss is.
-        mine: dict[str, float] = {"unreadable": self.batches.unreadable}
+        mine: dict[str, float] = {
+            "unreadable": self.batches.unreadable if self.batches else 0,
+            "stops": self.is_asked_to_stop(),
+        }
         if value is not None and dist.get_rank() == config.engine.ranks - 1:
             stats = {name: x.item() for name, x in self.loss.stats.items() if x.numel() == 1}
             mine |= stats | {"loss": value.item()}
         reports = from_every_rank(mine)
+        stops = sum(report.pop("stops") for report in reports) > 0
         figures = reports[-1] | {
-            "unreadable": sum(report["unreadable"] for report in reports[: config.engine.replicas]),
+            "unreadable": sum(report["unreadable"] for report in reports),
             "lr": learning_rate,
             "rows_per_second": config.batch.size / (time.perf_counter() - started),
         }
@@ -125,6 +156,7 @@ class Job:
             )
         if self.metrics:
             self.metrics.log_step(step, figures)
+        return stops
 
     def check_weights(self, step: int) -> None:
         """The loss is from before the update, so it shows a spoilt weight one step late."""
@@ -156,18 +188,26 @@ class Job:
                 self.say(f"weights  {weights}\nmetrics  {self.metrics.path}\npicture  {picture}")
 
     def gather_model(self) -> Model:
-        weights = self.engine.weights()
-        if self.config.engine.stages > 1:
-            # DeepSpeed's parameters share one buffer, which safetensors refuses.
-            mine = safetensors.torch.save({name: x.clone() for name, x in weights.items()})
-            for stage in gather_bytes(mine, self.engine.pipeline_group):
-                weights |= safetensors.torch.load(stage)
-        self.whole_model.load_state_dict(weights)
-        return self.whole_model.to(self.device)
+        model, weights = self.whole_model.to(self.device), self.engine.weights()
+        stages = resolve(self.engine.pipeline_group or "local")
+        for name, whole in model.state_dict().items():  # each is on one stage
+            all_sum(stages, whole.copy_(weights[name]) if name in weights else whole.zero_())
+        return model
 
     def say(self, text: str) -> None:
         if dist.get_rank() == 0:
             print(text, flush=True)
+
+
+def _settled(config: Config, saved: Manifest | None) -> Config:
+    """Fills in what the checkpoint or the pretrained encoder decides."""
+    config = config.model_copy(deep=True)
+    if config.model.pretrained and "pooling" not in config.model.model_fields_set:
+        pooling = saved.settings["model.pooling"] if saved else own_pooling(config.model.pretrained)
+        config.model.pooling = pooling
+    if saved and saved.format == 1:  # it holds the state of Megatron's plain optimizer
+        config.engine.distributed_optimizer = False
+    return config
 
 
 def _describe_device(device: torch.device) -> str:

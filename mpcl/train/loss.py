@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 import mpcl
+from mpcl.cache import check_options
 from mpcl.train.config import Config
-from mpcl.train.config_file import nearest
+from mpcl.train.config_file import suggestion
 from mpcl.train.data import Batch
 from mpcl.train.errors import JobError
 
@@ -31,17 +32,23 @@ def build_loss(config: Config) -> Any:
     known = set(inspect.signature(kind).parameters) - {"group", "grad_reduction", "num_crops"}
     for name in config.loss.options.keys() - known:
         raise JobError(
-            f"loss.options: {kind.__name__} has no option {name!r} to set here; "
-            f"did you mean {nearest(name, known)!r}?"
+            f"loss.options: {kind.__name__} has no option {name!r} to set here"
+            + suggestion(name, known)
         )
     options = {"stats": True} | config.loss.options
     if config.task == "swav":
         options["num_crops"] = sum(crop.count for crop in config.data.crops)
     try:
-        return kind(**options)
+        loss = kind(**options)
+        check_options(loss, config.batch.keep, "auto", config.batch.once)
+        return loss
     except (TypeError, ValueError) as error:
         raise JobError(f"loss.options: {error}") from None
 
 
 def labels(config: Config, microbatch: Batch) -> dict[str, Tensor]:
-    return {key: microbatch[key].flatten() for key in _LABELS[config.task] if key in microbatch}
+    return {key: x.flatten() for key, x in label_columns(config, microbatch).items()}
+
+
+def label_columns(config: Config, batch: Batch) -> dict[str, Tensor]:
+    return {key: batch[key] for key in _LABELS[config.task] if key in batch}

@@ -1,12 +1,15 @@
 """The one model that every task and engine uses: towers, and a head that feeds the loss."""
 
 import math
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mpcl.integrations.head import capped_scale, normalized
+from mpcl.integrations.packing import TowerPacking
 from mpcl.train import apex
 from mpcl.train.batches import with_prefix
 from mpcl.train.config import Config
@@ -16,6 +19,8 @@ from mpcl.train.towers import Tower, seeded
 
 _TOWER_OF_PREFIX = {"image": "image", "text": "text", "query": "text", "passage": "text"}
 _MAX_LOG_SCALE = math.log(100)
+# A width of 1 packs any towers without padding.
+_UNSPLIT = SimpleNamespace(hidden_size=1, context_parallel_size=1, sequence_parallel=False)
 
 
 class View(NamedTuple):
@@ -49,16 +54,31 @@ class Model(nn.Module):
         if stage == stages - 1:
             with seeded(config.seed, "head"):
                 self.head = PrototypeHead(config) if config.task == "swav" else ScaleHead(config)
-        self.rows = config.batch.microbatch
-        self.shapes = _hidden_shapes(config)
+        self._shapes = hidden_shapes(config)
         self.to(device)
 
-    def forward(self, inputs: Batch | Tensor) -> Tensor | dict[str, Any]:
-        views = self._unpack(inputs) if isinstance(inputs, Tensor) else _split(inputs)
+    def forward(self, inputs: Batch | Tensor, only: int | None = None) -> Tensor | dict[str, Any]:
+        """With `only`, it runs just the loss's first argument (0) or just its second (1)."""
+        chosen = slice(None) if only is None else slice(only, only + 1)
+        if isinstance(inputs, Tensor):
+            parts = zip(self._shapes[chosen], self.packing(chosen).unpack(inputs), strict=True)
+            views = [
+                View(name, x[..., :-1], x[..., -1] > 0) if name == "text" else View(name, x)
+                for (name, _), x in parts
+            ]
+        else:
+            views = _split(inputs)[chosen]
         views = [View(name, self.towers[name](values, mask), mask) for name, values, mask in views]
-        if self.head is None:
-            return self._pack(views)
-        return self.head([view.values for view in views])
+        if self.head is not None:
+            return self.head([view.values for view in views], chosen)
+        return self.packing(chosen).pack(
+            *(x if m is None else torch.cat([x, m[..., None].to(x)], -1) for _, x, m in views)
+        )
+
+    def packing(self, chosen: slice = slice(None)) -> TowerPacking:
+        # A text's mask travels as one more channel.
+        shapes = [(n, t, w + (name == "text")) for name, (n, t, w) in self._shapes[chosen]]
+        return TowerPacking(_UNSPLIT, shapes)
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
         """Unit-length features for each of the prefixes image, text, query and passage."""
@@ -67,26 +87,6 @@ class Model(nn.Module):
             for _, values, mask in _views_of(name, with_prefix(batch, prefix)):
                 features[prefix] = F.normalize(self.towers[name](values, mask), dim=-1)
         return features
-
-    @property
-    def packed_shape(self) -> tuple[int, int, int]:
-        return 1, self.rows, sum(self._packed_sizes()) // self.rows
-
-    def _packed_sizes(self) -> list[int]:
-        # A text's mask travels as one more channel.
-        return [n * t * (width + (name == "text")) for name, (n, t, width) in self.shapes]
-
-    def _pack(self, views: list[View]) -> Tensor:
-        parts = [x if m is None else torch.cat([x, m[..., None].to(x)], -1) for _, x, m in views]
-        return torch.cat([part.reshape(1, self.rows, -1) for part in parts], dim=-1)
-
-    def _unpack(self, packed: Tensor) -> list[View]:
-        parts = packed.split([size // self.rows for size in self._packed_sizes()], dim=-1)
-        views = []
-        for part, (name, (n, t, width)) in zip(parts, self.shapes, strict=True):
-            x = part.reshape(n, t, -1)
-            views.append(View(name, x[..., :width], x[..., width] > 0 if name == "text" else None))
-        return views
 
 
 class ScaleHead(nn.Module):
@@ -106,11 +106,13 @@ class ScaleHead(nn.Module):
         if self.has_bias:
             self.logit_bias = nn.Parameter(torch.tensor([loss.bias]))
 
-    def forward(self, features: list[Tensor]) -> dict[str, Any]:
-        arguments: dict[str, Any] = {
-            name: F.normalize(x, dim=-1) for name, x in zip(self.names, features, strict=True)
-        }
-        arguments["logit_scale"] = self.fixed_scale or _capped(self.log_scale.float()).exp()
+    def forward(self, features: list[Tensor], chosen: slice = slice(None)) -> dict[str, Any]:
+        names = self.names[chosen]
+        arguments: dict[str, Any] = dict(zip(names, map(normalized, features), strict=True))
+        if self.names[1] not in names:  # the scale and bias go with the second tower
+            return arguments
+        scale = self.fixed_scale or capped_scale(self.log_scale.float(), _MAX_LOG_SCALE)
+        arguments["logit_scale"] = scale
         if self.has_bias:
             # A copy: ZeRO-3 empties the parameter itself once this module returns.
             arguments["logit_bias"] = self.logit_bias.to(torch.float32, copy=True)
@@ -128,7 +130,7 @@ class PrototypeHead(nn.Module):
         )
         self.prototypes = nn.Parameter(torch.randn(model.prototypes, model.embed_dim) * 0.1)
 
-    def forward(self, crops: list[Tensor]) -> dict[str, Any]:
+    def forward(self, crops: list[Tensor], chosen: slice) -> dict[str, Any]:
         embeddings = F.normalize(self.mlp(torch.cat(crops)), dim=-1)
         prototypes = F.normalize(self.prototypes, dim=-1)
         return {
@@ -136,15 +138,6 @@ class PrototypeHead(nn.Module):
             "embeddings": embeddings.detach(),
             "prototypes": prototypes.detach(),
         }
-
-
-def _capped(log_scale: Tensor) -> Tensor:
-    """Above the limit, a plain clamp would also drop the gradient that leads back under it."""
-    excess = (log_scale.detach() - _MAX_LOG_SCALE).clamp(min=0)
-    capped = log_scale - excess
-    if capped.requires_grad:
-        capped.register_hook(lambda gradient: gradient.where(excess == 0, gradient.clamp(min=0)))
-    return capped
 
 
 def _split(batch: Batch) -> list[View]:
@@ -163,7 +156,7 @@ def _views_of(tower: str, inputs: Batch) -> list[View]:
     return [View(tower, inputs["pixels"])] if "pixels" in inputs else []
 
 
-def _hidden_shapes(config: Config) -> list[tuple[str, tuple[int, int, int]]]:
+def hidden_shapes(config: Config) -> list[tuple[str, tuple[int, int, int]]]:
     """The tower and the [sequences, tokens, width] of each view, in the order of `_split`."""
     data, patch = config.data, config.model.image.patch_size
     views = {

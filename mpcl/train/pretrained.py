@@ -1,7 +1,10 @@
 """Hugging Face encoders and tokenizers, by name or folder."""
 
+import json
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from mpcl.train.config import Config, ModelConfig
@@ -9,12 +12,23 @@ from mpcl.train.data import HashedWords, Tokenizer
 from mpcl.train.errors import JobError
 from mpcl.train.towers import masked_mean
 
+# Ours, and sentence-transformers' name and older flag for each.
+POOLINGS = {
+    "mean": ("mean", "pooling_mode_mean_tokens"),
+    "first": ("cls", "pooling_mode_cls_token"),
+    "last": ("lasttoken", "pooling_mode_lasttoken"),
+}
+
 
 class PretrainedTower(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.pooling = config.model.pooling
-        self.encoder = _load("AutoModel", config.model.pretrained, dtype="float32").train()
+        name = config.model.pretrained
+        # For T5 and its kin, AutoModel would give a decoder too.
+        is_t5 = hasattr(_load("AutoConfig", name), "num_decoder_layers")
+        kind = "AutoModelForTextEncoding" if is_t5 else "AutoModel"
+        self.encoder = _load(kind, name, dtype="float32").train()
         positions = _positions(self.encoder)
         for key in ("text_length", "passage_length"):
             if positions and (length := getattr(config.data, key)) > positions:
@@ -28,6 +42,8 @@ class PretrainedTower(nn.Module):
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         hidden = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
+        if self.pooling == "last":
+            return hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1]
         return hidden[:, 0] if self.pooling == "first" else masked_mean(hidden, mask)
 
 
@@ -55,6 +71,27 @@ def build_tokenizer(config: ModelConfig) -> Tokenizer:
             f"{config.text.tokenizer} has {size} tokens: set model.text.vocab_size={size}"
         )
     return tokenizer
+
+
+def own_pooling(name: str) -> Any:
+    """What a sentence-transformers model pools by. For any other encoder, the mean."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, "1_Pooling/config.json")
+    except OSError:  # a model that is missing altogether is reported when it is loaded
+        path = None
+    try:
+        stored = json.loads(Path(path).read_bytes()) if path else {"pooling_mode": "mean"}
+    except ValueError as error:
+        raise JobError(f"{path}: not valid JSON ({error}). Set model.pooling") from None
+    modes = stored.get("pooling_mode") or [
+        key for key, is_on in stored.items() if key.startswith("pooling_mode_") and is_on
+    ]
+    for ours, names in POOLINGS.items():
+        if any(modes in (theirs, [theirs]) for theirs in names):
+            return ours
+    raise JobError(f"{name} pools by {modes}. Set model.pooling to one of {', '.join(POOLINGS)}")
 
 
 def _positions(encoder: Any) -> int | None:

@@ -1,7 +1,5 @@
 """Joining the job's ranks, and keeping them of one mind."""
 
-import io
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import mpcl
+from mpcl.comm import gather_objects, resolve
 from mpcl.train.config import EngineConfig
 from mpcl.train.data import DataError
 from mpcl.train.errors import JobError
@@ -59,17 +57,8 @@ def joined(engine: EngineConfig) -> Iterator[torch.device]:
     dist.destroy_process_group()
 
 
-def gather_bytes(data: bytes, group: Any = None) -> list[bytes]:
-    """Every rank's `data`, in the order of `group`."""
-    group = group or dist.group.WORLD
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    mine = torch.frombuffer(bytearray(len(data).to_bytes(8) + data), dtype=torch.uint8)
-    joint = io.BytesIO(mpcl.all_gather(mine.to(device), group).cpu().numpy().data)
-    return [joint.read(int.from_bytes(joint.read(8))) for _ in range(dist.get_world_size(group))]
-
-
 def from_every_rank(value: Any) -> list[Any]:
-    return [json.loads(part) for part in gather_bytes(json.dumps(value).encode())]
+    return gather_objects(resolve(dist.group.WORLD), value)
 
 
 @contextmanager

@@ -242,3 +242,25 @@ def test_hashed_words():
     assert mask.sum(1).tolist() == [2, 2, 1, 4, 2, 2]
     assert tokens[0].equal(tokens[1]) and tokens[0, 0] != tokens[0, 1]
     assert mask.equal(tokens > 0) and tokens.max() < 5000
+
+
+@pytest.mark.parametrize("write", [lambda x: write_table(x, 24), lambda x: write_shards(x, 4, 6)])
+def test_a_small_prefetch_cuts_batches_into_pieces_and_resumes(tmp_path, write):
+    path = write(tmp_path)
+    stream, resumed = (batches(dataset(path, workers=2, prefetch=2000), rows=6) for _ in range(2))
+    assert stream._order.pieces == 6
+    first = next(stream)
+    resumed.load_state_dict(stream.state_dict())
+    torch.testing.assert_close(next(resumed), next(stream), rtol=0, atol=0)
+    assert len(set(first["image_ids"].tolist())) == 6
+    if path.is_file():
+        torch.testing.assert_close(first, next(batches(dataset(path), rows=6)), rtol=0, atol=0)
+
+
+def test_the_limit_on_unreadable_images_may_be_a_share(tmp_path):
+    path = write_table(tmp_path, 12)
+    for i in range(3):
+        (tmp_path / f"{i}.png").unlink()
+    assert len(next(batches(dataset(path, max_unreadable="0.035%"), rows=12))["image_ids"]) == 12
+    with pytest.raises(DataError, match=r"max_unreadable is 0.025% of the rows read"):
+        next(batches(dataset(path, max_unreadable="0.025%"), rows=12))

@@ -10,8 +10,8 @@ import pytest
 import webdataset
 
 from mpcl.tools.cli import main
-from mpcl.train.data import shards, text_file
-from tests.data.files import noise_png, write_shards, write_tar
+from mpcl.train.data import HashedWords, shards, text_file
+from tests.data.files import batches, dataset, noise_png, write_shards, write_tar
 
 TSV = 'filepath\ttitle\na.jpg\tCafé "Zoë", at night\nb c.jpg\tNA\nc.png\t=1+1\nd.png\t007\n'
 CSV = 'filepath,title\na.jpg,"Café ""Zoë"", at night"\nb c.jpg,NA\nc.png,=1+1\nd.png,007\n'
@@ -46,7 +46,8 @@ def run(tmp_path, capsys):
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         code = main(["data", str(tmp_path / name), "--jsonl", *arguments])
         out, err = capsys.readouterr()
-        assert bool(code) == bool(err)
+        assert err or not code
+        run.warning = err
         return err if code else [json.loads(line) for line in out.split("\n")[:-1]]
 
     return run
@@ -122,6 +123,11 @@ def test_captions_of_several_lines(run, row, path):
     assert run("a.csv", text) == [{"filepath": path, "title": caption}] * 2
 
 
+def test_a_joined_table_is_read_by_its_own_header(run):
+    records = run("a.tsv", "filepath\ttitle\tw\na.jpg\tx\t1\nfilepath\tw\ttitle\nb.jpg\t2\ty\n")
+    assert [record["title"] for record in records] == ["x", "y"]
+
+
 def test_table_settings(run):
     content = "image:caption\na.jpg:Café\n".encode("cp1252")
     settings = ["data.image_column=image", "text_column=Caption", "separator=:", "encoding=cp1252"]
@@ -147,6 +153,18 @@ def test_tevatron_gives_the_same_as_flag_embedding(run):
         ],
     }
     assert run("no suffix", json.dumps(tevatron)) == [QUERY | SCORES]
+
+
+def test_retrieval_sets_as_they_are_published(run, tmp_path):
+    triplet = {"anchor": "café", "positive": "Coffee a drink"}
+    (tmp_path / "set").mkdir()
+    run("set/1.jsonl", json.dumps(triplet | {"negative_1": "tea", "negative_2": "milk"}))
+    run("set/2.jsonl", json.dumps(QUERY | {"neg_scores": [1]}))  # stale, and unused
+    run("set/3.jsonl", json.dumps(QUERY | {"prompt": "Find: "}))
+    assert run("set") == [QUERY, QUERY, QUERY | {"prompt": "Find: "}]
+    tokenizer = HashedWords(1000)
+    data = dataset(tmp_path / "set/3.jsonl", "retrieval", tokenizer, query_prefix="query: ")
+    assert next(batches(data, 1))["query_tokens"].equal(tokenizer(["Find: café"], 16)[0])
 
 
 def test_loosely_typed_json(run):
@@ -185,7 +203,8 @@ BROKEN = [
     ("a.jsonl.gz", gzip.compress(GOOD.encode()), "compressed with gzip"),
     ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
     ("a.json", json.dumps([QUERY], indent=1), ":1: an array"),
-    ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query'"),
+    ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query' or 'anchor'"),
+    ("a.jsonl", '{"query": "a", "positive_document_ids": [1]}', ":1: Tevatron's ids point"),
     ("a.jsonl", '{"query": "a", "query": "b", "pos": "c"}', ":1: the key 'query' appears twice"),
     ("a.jsonl", json.dumps(QUERY | {"pos": []}), ":1: 'pos' is empty"),
     ("a.jsonl", json.dumps(QUERY | {"pos": ["a", ""]}), ":1: a passage of 'pos' has no text"),
@@ -206,7 +225,7 @@ BROKEN = [
 
 @pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[case[2] for case in BROKEN])
 def test_broken_files_get_the_file_the_line_and_the_cause(run, name, content, cause):
-    message = run(name, content)
+    message = run(name, content, *["teacher_scores=true"] * ("score" in cause))
     assert name in message and cause in message
 
 
@@ -225,6 +244,21 @@ def test_shards_as_webdataset_writes_them(run, tmp_path):
         {"filepath": "x/0.png", "title": "Café", "label": "3"},
         {"filepath": "x/1.jpg", "title": "NA"},
     ]
+
+
+def test_shards_that_training_could_not_use_are_read_or_named(run, tmp_path):
+    image = noise_png(0)
+    members = [("s0.input.png", image), ("s0.output.txt", b"x"), ("s1.png", image)]
+    write_tar(tmp_path / "a.tar", [*members, ("s1.json", b'{"caption": ["y", "z"]}')])
+    assert [record["title"] for record in run("a.tar")] == ["x", "y"] and not run.warning
+    write_tar(tmp_path / "a.tar", [("0.png", image), ("1.png", image), ("0.txt", b"x")])
+    assert "tar --sort=name" in run("a.tar")
+
+    good = [(f"{i}.{kind}", x) for i in range(5) for kind, x in (("png", image), ("txt", b"x"))]
+    write_tar(tmp_path / "a.tar", good[:2] + good)
+    assert len(run("a.tar")) == 5 and "would skip 1 sample(s)" in run.warning
+    stream = batches(dataset(tmp_path / "a.tar"), rows=8)
+    assert len(next(stream)["image_ids"]) == 8 and stream.unreadable == 1
 
 
 def test_ways_to_name_shards(run, tmp_path):

@@ -54,6 +54,21 @@ def test_five_lines_are_exact_on_any_ranks():
     run_ranks(4, work)
 
 
+def test_a_mean_that_each_row_is_set_against():
+    def skew(x, mean):
+        return mean((x - mean(x.square())) ** 3)
+
+    def work(rank):
+        whole = torch.linspace(-1, 2, 7, dtype=torch.float64, requires_grad=True)
+        (expected,) = torch.autograd.grad(skew(whole, torch.mean), whole)
+        own = whole.detach().tensor_split([2, 3])[rank].requires_grad_(rank != 1)
+        skew(own, mpcl.global_mean).backward()
+        if own.requires_grad:
+            assert_equal(own.grad, 3 * expected.tensor_split([2, 3])[rank], 1e-10)
+
+    run_ranks(3, work)
+
+
 def test_dicts_of_any_dtype_and_shape_with_dropped_rows():
     def score(row, column, weight, shift):
         logits = torch.einsum("isd,de,jte->ijst", row["x"], weight, column["x"]).amax((2, 3))
@@ -182,6 +197,7 @@ def test_a_bad_score_or_argument_on_one_rank_raises_on_all():
             ({"score": lambda a, b: parameter.exp() * dots(a, b)}, ValueError, "in `shared`"),
             ({"score": lambda a, b: dots(a, b).bernoulli_()}, ValueError, "draws random numbers"),
             ({"score": lambda a, b: NoBackward.apply(dots(a, b))}, NotImplementedError, "backward"),
+            ({"score": lambda a, b: dots(a, b).fill_diagonal_(99)}, ValueError, "global_index"),
             ({"score": None}, ValueError, "score must be a function"),
             ({"reduce": "max"}, ValueError, "reduce must be 'logsumexp' or 'sum'"),
             ({"rows": {"a": x, "b": x[1:]}}, ValueError, "rows must be .* of one length"),
@@ -191,11 +207,17 @@ def test_a_bad_score_or_argument_on_one_rank_raises_on_all():
                 with pytest.raises(kind, match=message):
                     arguments = good | bad if rank == 1 else good
                     mpcl.reduce_pairs(**arguments, exchange=exchange).sum().backward()
-        with (
-            pytest.raises(ValueError, match="are off on rank 1"),
-            torch.set_grad_enabled(rank != 1),
-        ):
-            mpcl.reduce_pairs(**good)
+        for call in (lambda: mpcl.reduce_pairs(**good), lambda: mpcl.global_mean(x)):
+            with (
+                pytest.raises(ValueError, match="are off on rank 1"),
+                torch.set_grad_enabled(rank != 1),
+            ):
+                call()
+        scale = 1.0
+        result = mpcl.reduce_pairs(lambda a, b: scale * dots(a, b), x, x)
+        scale += rank
+        with pytest.raises(ValueError, match="other values in backward"):
+            result.sum().backward()
         for function, name in ((mpcl.global_mean, "values"), (mpcl.global_index, "x")):
             with pytest.raises(ValueError, match=f"rank 1: {name} must be a tensor"):
                 function([1.0] if rank == 1 else x)

@@ -40,6 +40,7 @@ ENGINES = {
         for stage in (1, 2, 3)
     },
 }
+SHARDED = ["engine.distributed_optimizer=true", "engine.overlap_grad_reduce=true"]
 
 
 def run_command(rank, arguments, prepare=None):

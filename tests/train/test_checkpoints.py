@@ -1,5 +1,6 @@
 """A killed job resumes to the weights of one that was never interrupted."""
 
+import hashlib
 import json
 import math
 import os
@@ -19,7 +20,7 @@ from mpcl.train.export import load_model
 from mpcl.train.loop import Job
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import rank_outcomes
-from tests.train.jobs import ENGINES, TINY, losses, refusals, run_command, train
+from tests.train.jobs import ENGINES, SHARDED, TINY, attempt, losses, refusals, run_command, train
 
 # Dropout, random crops and a queue: every part of the state shows in the weights.
 STATEFUL = [
@@ -89,7 +90,7 @@ def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine):
 
     run_killed(broken, overrides, kill_at(Job, "step", 4))
     assert folders(broken) == ["step-00000002"]
-    run_killed(broken, overrides, kill_at(torch, "save", 2, after=half_a_file))
+    run_killed(broken, overrides, kill_at(checkpoint, "write_tensors", 1, after=half_a_file))
     assert folders(broken) == ["step-00000002", "step-00000004.partial"]
     run_killed(broken, overrides, kill_while_removing_a_checkpoint)
     assert folders(broken) == ["step-00000002.partial", "step-00000004"]
@@ -98,6 +99,51 @@ def test_a_job_killed_again_and_again_ends_with_the_same_bits(tmp_path, engine):
     assert exported(broken) == exported(whole)
     assert losses(broken) == losses(whole)
     assert folders(broken) == ["step-00000006"]
+
+
+def layout(name, ranks, stages=1, *more):
+    return [f"engine.name={name}", f"engine.ranks={ranks}", f"engine.stages={stages}", *more]
+
+
+@pytest.mark.parametrize(
+    ("saved", "others"),
+    [
+        (
+            layout("megatron", 4, 2, *SHARDED),
+            [layout("megatron", 1), layout("megatron", 3, 1, *SHARDED), ENGINES["pipeline"]],
+        ),
+        (ENGINES["zero2"], [[*ENGINES[x], "engine.ranks=3"] for x in ("zero2", "zero3")]),
+    ],
+    ids=["megatron", "zero"],
+)
+def test_a_job_resumes_in_another_layout(tmp_path, saved, others):
+    job = [*STATEFUL, "model.dropout=0", "batch.size=12", "batch.microbatch=2", "steps=5"]
+    job += ["keep_checkpoints=3"]
+    train(tmp_path / "first", *saved, *job)
+    for index, other in enumerate(others):
+        step, output = "checkpoints/step-00000002", tmp_path / str(index)
+        shutil.copytree(tmp_path / "first" / step, output / step)
+        assert "resuming from" in train(output, *other, *job)
+        assert_equal(losses(output), losses(tmp_path / "first")[2:], 1e-5, str(other))
+
+
+def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path):
+    overrides = [*layout("megatron", 4, 2, *SHARDED), *STATEFUL, "engine.precision=bf16"]
+
+    def signal_in_step_3(rank):
+        def step(job, number, step=Job.step):
+            if (rank, number) == (2, 3):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return step(job, number)
+
+        Job.step = step
+
+    whole, stopped = tmp_path / "whole", tmp_path / "stopped"
+    train(whole, *overrides)
+    assert [x for x, _ in attempt(stopped, *overrides, prepare=signal_in_step_3)] == [143] * 4
+    assert folders(stopped) == ["step-00000003"]
+    train(stopped, *overrides)
+    assert (exported(stopped), losses(stopped)) == (exported(whole), losses(whole))
 
 
 def kill_anywhere(victim, fraction):
@@ -119,7 +165,7 @@ def kill_anywhere(victim, fraction):
                 sys.setprofile(watch)
             if steps == 4:
                 deadline = calls * (1 + fraction)
-            step(*args)
+            return step(*args)
 
         if rank == victim:
             Job.step = counted_step
@@ -162,7 +208,8 @@ def test_the_weights_depend_on_each_stored_part(finished, at_step_4, part):
     now, earlier = (at_step_4 / f"checkpoints/step-0000000{step}/rank-0.pt" for step in (4, 2))
     torch.save(torch.load(now) | {part: torch.load(earlier)[part]}, now)
     manifest = json.loads((now.parent / "manifest.json").read_text())
-    manifest["files"]["rank-0.pt"] = now.stat().st_size
+    digest = hashlib.sha256(now.read_bytes()).hexdigest()
+    manifest["files"]["rank-0.pt"] = {"size": now.stat().st_size, "sha256": digest}
     (now.parent / "manifest.json").write_text(json.dumps(manifest))
     train(at_step_4, *ALONE)
     assert exported(at_step_4) != exported(finished)
@@ -185,15 +232,28 @@ def test_a_finished_job_says_so_and_trains_no_more(finished, tmp_path):
 def test_another_jobs_checkpoint_is_left_alone(at_step_4):
     (message,) = refusals(at_step_4, *ALONE, "model.embed_dim=4", "optimizer.lr=1")
     assert "from another job: model.embed_dim was 6 and is 4. Restore" in message
+    (message,) = refusals(at_step_4, *ALONE, "loss.options.queue_length=32")
+    assert "does not fit loss.options" in message and "queue_length" in message
     assert len(losses(at_step_4)) == 6
+
+
+def zero_the_middle(path):
+    whole = path.read_bytes()
+    third = len(whole) // 3
+    path.write_bytes(whole[:third] + bytes(third) + whole[2 * third :])
+    return whole
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(at_step_4):
     folder = at_step_4 / "checkpoints/step-00000004"
+    for path in (folder / "exp_avg/__0_0.distcp", folder / "rank-0.pt"):
+        whole = zero_the_middle(path)
+        assert f"{path.name} is damaged" in refusals(at_step_4, *ALONE)[0]
+        path.write_bytes(whole)
     os.truncate(folder / "rank-0.pt", 10)
     assert "rank-0.pt has 10 bytes" in refusals(at_step_4, *ALONE)[0]
-    (folder / "manifest.json").write_text('{"format": 2}')
-    assert "has format 2, and this mpcl reads format 1" in refusals(at_step_4, *ALONE)[0]
+    (folder / "manifest.json").write_text('{"format": 3}')
+    assert "has format 3, and this mpcl reads formats up to 2" in refusals(at_step_4, *ALONE)[0]
 
 
 def test_a_full_disk_on_one_rank_stops_all_and_spares_the_last_checkpoint(tmp_path):
@@ -224,6 +284,23 @@ def test_checkpoints_of_format_1_still_resume(tmp_path, engine):
     printed = train(tmp_path, f"engine.name={engine}", config=STORED / "job.yaml")
     assert "resuming from" in printed
     assert_equal(losses(tmp_path), json.loads((STORED / "losses.json").read_text())[engine], 1e-4)
+
+
+def test_format_1_says_when_it_is_damaged_or_in_another_layout(tmp_path):
+    shutil.copytree(STORED / "megatron", tmp_path / "checkpoints")
+    job = {"config": STORED / "job.yaml"}
+    assert "opens only in its own layout" in refusals(tmp_path, "engine.name=zero", **job)[0]
+    path = tmp_path / "checkpoints/step-00000002/stage-0.pt"
+    size = len(zero_the_middle(path))
+    assert "stage-0.pt is damaged" in refusals(tmp_path, "engine.name=megatron", **job)[0]
+    path.write_bytes(bytes(size))
+    assert "stage-0.pt is damaged" in refusals(tmp_path, "engine.name=megatron", **job)[0]
+
+
+def test_a_checkpoint_of_format_2_still_resumes(tmp_path):
+    shutil.copytree(STORED / "format-2", tmp_path / "checkpoints")
+    assert "resuming from" in train(tmp_path, "engine.name=zero", config=STORED / "job.yaml")
+    assert_equal(losses(tmp_path), json.loads((STORED / "losses.json").read_text())["zero"], 1e-4)
 
 
 def test_an_export_of_format_1_still_loads():

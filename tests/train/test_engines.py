@@ -10,7 +10,7 @@ from mpcl.train.loss import labels
 from mpcl.train.model import Model
 from mpcl.train.pretrained import build_tokenizer
 from tests.harness.compare import assert_equal, relative_error
-from tests.train.jobs import ENGINES, TINY, losses, train, weights, write_queries
+from tests.train.jobs import ENGINES, SHARDED, TINY, losses, train, weights, write_queries
 
 # A step is far smaller than the float32 weight that it is read from, which costs it digits.
 STEP_TOLERANCE = 1e-3
@@ -60,17 +60,17 @@ def step_errors(output, overrides):
 @pytest.mark.parametrize(
     ("engine", "loss", "more"),
     [
-        ("megatron", "siglip", ["batch.keep=all"]),
+        ("megatron", "siglip", ["batch.keep=1", "batch.once=true", *SHARDED]),
         ("megatron", "clip", ["engine.ranks=3", "engine.stages=3", "optimizer.clip=0"]),
-        ("megatron", "retrieval", ["engine.ranks=2", "engine.stages=1"]),
-        ("megatron", "swav", []),
+        ("megatron", "retrieval", ["engine.ranks=2", "engine.stages=1", "batch.once=true"]),
+        ("megatron", "swav", ["batch.keep=all"]),
         ("pipeline", "siglip", ["engine.ranks=3", "engine.stages=3"]),
         ("pipeline", "retrieval", ["optimizer.clip=0"]),
         ("pipeline", "swav", ["batch.keep=1"]),
         ("pipeline", "clip", ["engine.deepspeed={}"]),
         ("zero1", "swav", ["batch.keep=1GiB"]),
         ("zero2", "clip", ["optimizer.clip=0"]),
-        ("zero3", "siglip", []),
+        ("zero3", "siglip", ["batch.once=true"]),
         ("zero3", "retrieval", ["loss.learn_scale=false"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

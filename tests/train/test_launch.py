@@ -3,16 +3,16 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from mpcl.train.metrics import read_metrics
-from tests.harness.docs import blocks
+from tests.harness.docs import blocks, free_port
 from tests.train.jobs import ENGINES, ROOT, TINY, losses, train
 
 AWKWARD = """a b'c"d $HOME `id` %h %% ;&|*\\ é"""
@@ -68,9 +68,7 @@ def test_torchrun_resumes_what_the_deepspeed_runner_began(tmp_path):
     job = Path(TINY).read_text().replace("save_every: 0", "save_every: 2")
     (tmp_path / "job.yaml").write_text(job.replace("device: cpu", "name: pipeline, stages: 2"))
     by_deepspeed, by_torchrun = own_blocks("docs/launch.md")[0].splitlines()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    run("bash", "-ec", by_deepspeed, cwd=tmp_path, PORT=port)
+    run("bash", "-ec", by_deepspeed, cwd=tmp_path, PORT=free_port())
     before = losses(tmp_path / "runs/job")
     shutil.rmtree(tmp_path / "runs/job/checkpoints/step-00000003")
     assert "resuming from" in run("bash", "-ec", by_torchrun, cwd=tmp_path)
@@ -91,6 +89,30 @@ def test_sigterm_ends_the_runner_and_the_ranks(tmp_path):
     for member in alive:
         member.kill()
     assert (status, alive) == (143, []) and len(family) >= 4
+
+
+@pytest.mark.slow
+def test_sigterm_to_the_deepspeed_runner_saves_and_the_job_resumes_bit_for_bit(tmp_path):
+    job = ["engine.ranks=2", "engine.stages=2", "model.dropout=0.2", "data.workers=1"]
+    job += ["steps=60", "save_every=1000"]
+    runner = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--module", "mpcl.train"]
+    output, whole = tmp_path / "runs/job", tmp_path / "whole"
+    options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*runner, TINY, *job], **options) as process:
+        while not ((output / "metrics.jsonl").exists() and losses(output)):
+            assert process.poll() is None
+            time.sleep(0.02)
+        process.terminate()
+        process.wait()
+        before = len(losses(output))
+        printed = process.stdout.read()  # until the last rank has gone
+    (saved,) = (output / "checkpoints").iterdir()
+    step = int(saved.name.removeprefix("step-"))
+    # The step under way may just have looked for a request.
+    assert step <= before + 2 and f"stopped on request after saving step {step}" in printed
+    train(output, *job)
+    train(whole, *job)
+    assert (output / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
 
 
 @pytest.fixture
@@ -142,6 +164,28 @@ def test_a_hostfile_must_fit_the_config(cluster):
     assert "There is no hostfile" in run(MULTI_NODE, "absent", TINY, cwd=cluster, status=2)
 
 
+def test_a_hostfile_as_people_save_it(cluster):
+    show = cluster / "show"
+    show.write_text(
+        '#!/bin/sh\ncase "$*" in *--dry-run) echo "ranks 4 =";; *) cat /dev/fd/3;; esac'
+    )
+    show.chmod(0o755)
+
+    def read(content, status=0):
+        (cluster / "hosts").write_bytes(content)
+        return run(MULTI_NODE, "hosts", TINY, cwd=cluster, status=status, PYTHON=show, NODE_RANK=0)
+
+    clean = "a slots=2\nb slots=2\n"
+    for content in (
+        clean.encode("utf-8-sig"),
+        clean.encode("utf-16"),
+        b"a slots = 2\rb\tslots=2 #",
+    ):
+        assert read(content).endswith(clean)
+    assert "hosts:3: a is on line 1 too" in read(b"a slots=2\n\na slots=2", status=2)
+    assert "hosts:2: expected HOST slots=N" in read(b"a slots=2\nb", status=2)
+
+
 def test_the_environment_file_reaches_the_job_unchanged(cluster):
     script = ROOT / "launch/single_node.sh"
     show = cluster / "show"
@@ -155,6 +199,10 @@ def test_the_environment_file_reaches_the_job_unchanged(cluster):
     printed = run(script, TINY, cwd=cluster, PYTHON=show, ENV_FILE="env")
     assert printed.splitlines()[:2] == ["a#b", "c # d"]
 
+    (cluster / "env").write_bytes(b'PLAIN="eth0" \r\nQUOTED=eth1 \r\n')
+    printed = run(script, TINY, cwd=cluster, PYTHON=show, ENV_FILE="env")
+    assert printed.split("\n")[:2] == ["eth0", "eth1"]
+
     (cluster / "env").write_text("A=1\nB 2\n")
     assert "env:2: expected NAME=value" in run(script, TINY, cwd=cluster, status=2, ENV_FILE="env")
 
@@ -162,7 +210,7 @@ def test_the_environment_file_reaches_the_job_unchanged(cluster):
 def test_the_slurm_script_starts_each_node(cluster):
     """With stand-ins for Slurm's two commands; docs/launch.md says what met the real ones."""
     stand_ins = {
-        "scontrol": "printf 'node-%s\\n' 1 2 3 4",
+        "scontrol": """[ $1 = show ] && printf 'node-%s\\n' 1 2 3 4 || echo "$@" """,
         "srun": 'shift; SLURM_NODEID=3 exec "$@"',
         "multi_node.sh": 'cat "$1"; shift; printf "%s\\n" "$NODE_RANK" "$MASTER_PORT" "$@"',
     }
@@ -176,4 +224,9 @@ def test_the_slurm_script_starts_each_node(cluster):
     )
     hosts = [f"node-{i} slots=8" for i in (1, 2, 3, 4)]
     assert printed.splitlines() == [*hosts, "3", "23456", AWKWARD]
-    assert not list(cluster.glob(".hostfile*"))
+
+    warn_and_wait = 'kill -USR1 $PPID; until [ -e "$MPCL_STOP_FILE" ]; do sleep 0.1; done; exit 143'
+    (cluster / "multi_node.sh").write_text(f"#!/bin/sh\nsleep 0.2; {warn_and_wait}\n")
+    script = ROOT / "launch/slurm.sbatch"
+    printed = run(script, TINY, cwd=cluster, status=143, PATH=path, LAUNCH_DIR=cluster, **slurm)
+    assert printed == "requeue 123456\n" and not list(cluster.glob(".*"))

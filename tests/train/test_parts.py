@@ -54,11 +54,11 @@ def test_bad_data_on_one_rank_stops_all(tmp_path):
         def fail(self):
             raise DataError("pairs.tsv:7: too many unreadable images")
 
-        if rank == 2:
+        if rank > 0:  # of these, only the first stage's reads any
             TrainingBatches.__next__ = fail
 
     messages = refusals(tmp_path, *ENGINES["megatron"], prepare=spoil)
-    assert messages == ["on rank 2: pairs.tsv:7: too many unreadable images\n"] * 4
+    assert messages == ["on rank 1: pairs.tsv:7: too many unreadable images\n"] * 4
 
 
 def test_a_diverged_job_stops_before_it_saves(tmp_path):
@@ -72,7 +72,7 @@ def test_a_diverged_job_stops_before_it_saves(tmp_path):
 def test_weights_spoilt_by_the_last_update_are_not_kept(tmp_path, save_every):
     def spoil(rank):
         def step(job, number, step=Job.step):
-            step(job, number)
+            assert not step(job, number)
             if rank == 1:
                 job.engine.model.head.logit_bias.data.fill_(math.nan)
 

@@ -1,6 +1,7 @@
 """Every config in configs/ adds up, takes real steps once shrunk, and the small ones learn."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
 from mpcl.train.data.wordnet import write_wordnet
 from mpcl.train.metrics import read_metrics
+from mpcl.train.model import Model
 from tests.train.jobs import ROOT, losses, train, write_queries
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -23,7 +25,15 @@ every_config = pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.st
 @every_config
 def test_dry_run(path, capsys):
     assert main([str(path), "--dry-run"]) == 0
-    assert f"the loss sees {load_config(path).batch.size} rows at once" in capsys.readouterr().out
+    config, printed = load_config(path), capsys.readouterr().out
+    assert f"the loss sees {config.batch.size} rows at once" in printed
+    assert "\nhost     about " in printed
+    if not config.model.pretrained:
+        with torch.device("meta"):
+            count = sum(x.numel() for x in Model(config).parameters())
+        shares = re.findall(r"for ([\d,]+) parameters", printed)
+        assert sum(int(share.replace(",", "")) for share in shares) == count
+        assert 1 <= float(re.search(r"([\d.]+)× plain accumulation", printed)[1]) <= 1.34
 
 
 def test_every_deepspeed_file_is_used():

@@ -128,6 +128,27 @@ def test_matryoshka_directions_gist_and_local_negatives(minilm, tmp_path):
     DDP.run(work)
 
 
+def test_no_duplicates_holds_for_the_whole_window(minilm, tmp_path):
+    rows = {"question": texts(7, 4), "answer": ["a ring", "of ranks passes", "blocks", "text"]}
+    repeated = {name: column * 2 for name, column in rows.items()}
+
+    def work(_):
+        one = OneProcess(minilm, LR)
+        queries, passages = (
+            one.model(one.model.preprocess(column))["sentence_embedding"]
+            for column in repeated.values()
+        )
+        is_copy = torch.eye(8, dtype=torch.bool).roll(4, 0)
+        logits = (20 * util.cos_sim(queries, passages)).masked_fill(is_copy, -torch.inf)
+        one.step(torch.nn.functional.cross_entropy(logits, torch.arange(8)))
+        loss = ours.CachedMultipleNegativesRankingLoss(minilm, mini_batch_size=3)
+        settings = {"batch_sampler": "no_duplicates"}
+        make_trainer(ALONE, tmp_path, minilm, loss, Dataset.from_dict(repeated), settings).train()
+        one.check(ALONE.weights(minilm), 1e-5)
+
+    ALONE.run(work)
+
+
 def test_data_sets_with_their_own_losses_in_one_window(minilm, tmp_path):
     def work(_):
         one = OneProcess(minilm, LR)
@@ -197,6 +218,16 @@ def test_queries_run_once_padding_is_trimmed_and_a_run_evaluates_resumes_and_ope
 
         with pytest.raises(ValueError, match="passages in another order"):
             make_trainer(ALONE, tmp_path, model, mpcl.RetrievalLoss(), PAIRS)
+
+        class Doubled(ours.CachedMultipleNegativesRankingLoss):
+            def forward(self, *args):
+                return 2 * super().forward(*args)
+
+        with pytest.raises(ValueError, match=r"would not call Doubled.forward"):
+            make_trainer(ALONE, tmp_path, model, Doubled(model), PAIRS)
+        wrapped = torch.nn.Sequential(ours.CachedMultipleNegativesRankingLoss(model))
+        with pytest.raises(ValueError, match="Sequential would call mpcl's loss batch by batch"):
+            make_trainer(ALONE, tmp_path, model, wrapped, PAIRS)
         with pytest.raises(ValueError, match=r"must be util.cos_sim or util.dot_score"):
             ours.CachedMultipleNegativesRankingLoss(model, similarity_fct=util.euclidean_sim)
 

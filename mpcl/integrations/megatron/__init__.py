@@ -7,10 +7,10 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.embedder import as_embedder
     from mpcl.integrations.megatron.head import ContrastiveHead
     from mpcl.integrations.megatron.one_pass import microbatch_loss_func
-    from mpcl.integrations.megatron.packing import TowerPacking
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
     from mpcl.integrations.megatron.towers import runs_tower
+    from mpcl.integrations.packing import TowerPacking
 
 __all__ = [
     "ContrastiveHead",

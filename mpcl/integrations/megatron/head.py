@@ -9,6 +9,7 @@ from megatron.core import parallel_state
 from torch import Tensor, nn
 
 from mpcl.comm import Peers, resolve
+from mpcl.integrations.head import capped_scale, normalized
 from mpcl.integrations.megatron.mixed_dtypes import repair_distributed_optimizer
 from mpcl.integrations.megatron.pooling import POOLINGS, Split, pool
 from mpcl.kernels import compute_dtype
@@ -101,7 +102,7 @@ class ContrastiveHead(nn.Module):
             projection = self.projections[index % len(self.projections)]
             if not isinstance(projection, nn.Identity):
                 x = projection(x.to(hidden.dtype))
-            features.append(_normalized(x.to(compute_dtype(x.dtype))))
+            features.append(normalized(x.to(compute_dtype(x.dtype))))
         return *features, *self.logits(next(x for x in features if x is not None))
 
     def _check(self, towers: Sequence[Tensor | None], masks: Any, packings: Any) -> None:
@@ -135,25 +136,6 @@ class ContrastiveHead(nn.Module):
         return Split(tp, cp)
 
 
-def _normalized(x: Tensor) -> Tensor:
-    """A row of zeros gets no gradient. `F.normalize` gives it 1e12, which overflows float16."""
-    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return x / torch.where(norm == 0, math.inf, norm)
-
-
-class _AtMost(torch.autograd.Function):
-    """A clamp that, above the limit, keeps a gradient that leads back under it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, limit: float) -> Tensor:
-        ctx.is_over = x > limit
-        return x.clamp(max=limit)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return torch.where(ctx.is_over, gradient.clamp(min=0), gradient), None
-
-
 class ScaleAndBias(nn.Module):
     """Each is of shape (1,), so that Megatron's optimizers do not decay it."""
 
@@ -176,7 +158,7 @@ class ScaleAndBias(nn.Module):
         if self.log_scale is None:
             scale = features.new_full((1,), self._scale)
         else:
-            scale = _AtMost.apply(self.log_scale, self._log_limit).exp()
+            scale = capped_scale(self.log_scale, self._log_limit)
         return (scale,) if self.bias is None else (scale, self.bias.clone())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ScaleAndBias":

@@ -44,6 +44,7 @@ class Columns:
         self.queries: list[MiniBatch] = []
         self.passages: list[MiniBatch] = []
         self.passage_counts: list[int] = []
+        self.ids: dict[str, Tensor] = {}
         order, taken = [torch.zeros(0, dtype=torch.int64)], 0
         for anchors, *others in batches:
             if not others:
@@ -63,6 +64,27 @@ class Columns:
         """A rank without rows still runs each side once, on the first text of `column`."""
         text = gradcache._create_minibatch(column, 0, 1)
         self.queries, self.passages = ([MiniBatch(x, text, 0)] for x in ("queries", "passages"))
+
+    def mark_duplicates(self) -> None:
+        """Give equal texts equal ids, in the order in which the loss gets them."""
+        queries, passages = (
+            torch.cat([_ids(x.features)[: x.rows] for x in side])
+            for side in (self.queries, self.passages)
+        )
+        self.ids = {"query_ids": queries, "passage_ids": passages[self.order.to(passages.device)]}
+
+
+def _ids(features: Features) -> Tensor:
+    """A hash of each text's tokens. What is not plain padded text gets ids that never repeat."""
+    tensors = [x for x in features.values() if isinstance(x, Tensor)]
+    tokens, mask = features.get("input_ids"), features.get("attention_mask")
+    generator = torch.Generator()
+    if tokens is None or mask is None or any(x.is_floating_point() for x in tensors):
+        generator.seed()
+        ids = torch.randint(2**62, (gradcache._get_batch_size(features),), generator=generator)
+        return ids.to(tensors[0].device)
+    factors = torch.randint(2**62, (mask.shape[1] + 1,), generator=generator.manual_seed(0))
+    return ((tokens + 1) * mask * factors.to(mask.device)[mask.cumsum(1)]).sum(1)
 
 
 def _longest_first(column: Features) -> Tensor:

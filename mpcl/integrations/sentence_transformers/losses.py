@@ -40,6 +40,15 @@ class StepLoss:
         scale = {"logit_scale": 1 / self.temperature} if mini_batch.side == "passages" else {}
         return {mini_batch.side: features, **scale, **mini_batch.more}
 
+    def refuse_overrides(self) -> None:
+        for name in ("forward", "calculate_loss"):
+            owner = next(kind for kind in type(self).__mro__ if name in vars(kind))
+            if not owner.__module__.startswith("sentence_transformers."):
+                raise ValueError(
+                    f"mpcl's step would not call {owner.__name__}.{name}. Subclass "
+                    "sentence-transformers' own loss, or write yours with mpcl.reduce_pairs."
+                )
+
     def _uses_cosine(self) -> bool:
         return True
 
@@ -132,7 +141,7 @@ class _InRuns(Loss):
         for name in joined.keys() & {"passages", "guide_passages"}:
             joined[name] = joined[name].index_select(0, order)
         counts = torch.tensor(self.columns.passage_counts, dtype=torch.int64)
-        return joined | {"passage_counts": counts}
+        return joined | {"passage_counts": counts} | self.columns.ids
 
 
 class RetrievalLoss(_InRuns, retrieval.RetrievalLoss):

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from mpcl.comm import gather_objects, resolve
 from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.sentence_transformers.columns import Columns
-from mpcl.integrations.sentence_transformers.losses import StepLoss
+from mpcl.integrations.sentence_transformers.losses import (
+    CachedMultipleNegativesRankingLoss,
+    StepLoss,
+)
 from mpcl.integrations.transformers.window import WindowTrainer
 from mpcl.losses.common.base import Loss
 from mpcl.losses.matryoshka import MatryoshkaLoss
@@ -35,6 +38,8 @@ class SentenceTransformerTrainer(WindowTrainer, _Original):  # type: ignore[misc
                 "sentence-transformers' columns. Use mpcl.integrations.sentence_transformers."
                 "CachedMultipleNegativesRankingLoss or CachedGISTEmbedLoss."
             )
+        for loss in given:
+            _refuse_changes(loss)
         # Data sets that share a loss object share their negatives.
         self._ours = list(dict.fromkeys(loss for loss in given if _step_loss(loss)))
         if self._ours:
@@ -81,6 +86,10 @@ class SentenceTransformerTrainer(WindowTrainer, _Original):  # type: ignore[misc
         columns = Columns(features, recipe.mini_batch_size, recipe.mini_batch_num_tokens)
         if not batches:
             columns.stand_in(self.collect_features(any_batch)[0][0])
+        # That sampler keeps duplicates apart only within each of the batches that are joined here.
+        sampler = getattr(self.args.batch_sampler, "value", "")
+        if "no_duplicates" in sampler and isinstance(recipe, CachedMultipleNegativesRankingLoss):
+            columns.mark_duplicates()
         ours = recipe.for_step(columns)
         if loss is not recipe:
             ours = MatryoshkaLoss(ours, *self._prefixes(loss))
@@ -118,3 +127,15 @@ class SentenceTransformerTrainer(WindowTrainer, _Original):  # type: ignore[misc
 def _step_loss(loss: Any) -> StepLoss | None:
     inner = loss.loss if type(loss) is originals.MatryoshkaLoss else loss
     return inner if isinstance(inner, StepLoss) else None
+
+
+def _refuse_changes(loss: Any) -> None:
+    """A subclass's or a wrapper's code would be skipped, or would see only one batch."""
+    if recipe := _step_loss(loss):
+        recipe.refuse_overrides()
+    elif isinstance(loss, nn.Module) and any(isinstance(x, StepLoss) for x in loss.modules()):
+        raise ValueError(
+            f"{type(loss).__name__} would call mpcl's loss batch by batch, without the other "
+            "batches' negatives. Only MatryoshkaLoss itself may wrap it: in any other wrapper, "
+            "use sentence-transformers' own loss."
+        )

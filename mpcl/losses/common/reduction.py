@@ -47,6 +47,7 @@ class PairReduction:
             {name: x.detach() for name, x in rows.items()},
             [x.detach() if isinstance(x, Tensor) else x for x in shared],
             torch.float64 if is_double else torch.float32,
+            probes=caller is not None,
         )
         self._device = next(iter(rows.values())).device
         self._shards = {name: Shard(x.detach(), counts) for name, x in columns.items()}

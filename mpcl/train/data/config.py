@@ -1,8 +1,10 @@
 """The `data` section of a job's config."""
 
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=4096)]
@@ -51,7 +53,25 @@ class DataConfig(BaseModel):
 
     workers: int = Field(default=0, ge=0, le=256)
     shuffle_buffer: int = Field(default=2000, ge=1)
-    max_unreadable: int = Field(default=1000, ge=0)
+    prefetch: ByteSize = Field(default=ByteSize(2**30), ge=1)
+    max_unreadable: int | float = Field(default=1000, ge=0, allow_inf_nan=False)
+
+    def unreadable_limit(self, rows_read: int) -> int:
+        """A share is of at least 10,000 rows, so that a few early failures end no job."""
+        limit = self.max_unreadable
+        return limit if isinstance(limit, int) else int(limit * max(rows_read, 10_000))
+
+    @field_validator("max_unreadable", mode="wrap")
+    @classmethod
+    def _count_or_share(cls, limit: Any, validate: Callable[[Any], float]) -> float:
+        with suppress(ValueError):
+            is_percent = isinstance(limit, str) and limit.endswith("%")
+            number = validate(float(limit[:-1]) / 100 if is_percent else limit)
+            if 0 < number < 1:
+                return number
+            if number == 0 or (number == int(number) and not is_percent):
+                return int(number)
+        raise ValueError(f"must be a count, or a share below 100% such as 1%; got {limit!r}")
 
     @field_validator("separator")
     @classmethod

@@ -36,13 +36,15 @@ class Dataset:
 
     def _open(self, name: str, task: Task, check: Callable[[Query], None] | None = None) -> Source:
         recipe = self._recipe
-        source = open_source(name, self._config, captions=task == "image_text", check=check)
+        # Evaluation uses no scores.
+        config = self._config.model_copy(update={} if check else {"teacher_scores": False})
+        source = open_source(name, config, captions=task == "image_text", check=check)
         if not recipe.accepts(next(iter(source))):
             raise DataError(f"{name}: found {source.format}, but {task} needs {recipe.needs}")
         return source
 
     def _check_labels(self, name: str, source: Source) -> None:
-        records = self._evaluation_records(source)
+        records = _spread(source, self._config.eval_records)
         if not any(isinstance(record, Picture) and record.label is not None for record in records):
             raise DataError(
                 f"{name}: found no labels, but SwAV's evaluation compares those of data.eval and "
@@ -59,6 +61,19 @@ class Dataset:
         """The number of training records; None for shards, which would have to be read."""
         source = self._sources["train"]
         return len(source) if isinstance(source, Indexed) else None
+
+    def shares_cut(self, records: int = 500) -> dict[str, float]:
+        """For each length setting, the share of a sample of the training texts that it cuts."""
+        texts: dict[str, list[str]] = {}
+        for record in _spread(self._sources["train"], records):
+            for setting, found in self._recipe.limited_texts(record).items():
+                texts.setdefault(setting, []).extend(found)
+        shares = {}
+        for setting, sample in texts.items():
+            assert self._recipe.tokenizer is not None
+            _, mask = self._recipe.tokenizer(sample, getattr(self._config, setting) + 1)
+            shares[setting] = mask.all(1).double().mean().item()
+        return shares
 
     def training_batches(
         self, *, rows: int, rank: int, world_size: int, seed: int, pin_memory: bool = False
@@ -91,7 +106,7 @@ class Dataset:
         source = self._source(split)
 
         def produce(worker: int) -> Iterator[Batch]:
-            records = self._evaluation_records(source)
+            records = _spread(source, self._config.eval_records)
             for step, first in enumerate(records):
                 # Of a global batch, only this rank's rows are kept.
                 batch = itertools.chain([first], itertools.islice(records, rows * world_size - 1))
@@ -100,13 +115,6 @@ class Dataset:
                     yield self._evaluation_batch(mine, rows)
 
         return prefetch(produce, self._config.workers)
-
-    def _evaluation_records(self, source: Source) -> Iterator[Record]:
-        if not isinstance(source, Indexed):
-            return itertools.islice(source, self._config.eval_records)
-        # Evenly spaced, because files are often sorted by class.
-        count = min(len(source), self._config.eval_records)
-        return (source[i * len(source) // count] for i in range(count))
 
     def _evaluation_batch(self, records: list[Record], rows: int) -> Batch:
         examples: list[Example | None] = [None] * rows
@@ -118,3 +126,11 @@ class Dataset:
         padded = [example or self._recipe.padding() for example in examples]
         valid = torch.tensor([example is not None for example in examples])
         return self._recipe.collate(padded, training=False) | {"valid": valid}
+
+
+def _spread(source: Source, most: int) -> Iterator[Record]:
+    if not isinstance(source, Indexed):
+        return itertools.islice(source, most)
+    # Evenly spaced, because files are often sorted by class.
+    count = min(len(source), most)
+    return (source[i * len(source) // count] for i in range(count))

@@ -19,6 +19,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
 def open_image(picture: Picture, side: int) -> tuple[Image.Image, int]:
     """The upright RGB image and its id. A JPEG is decoded no finer than `side` pixels need."""
+    if picture.flaw:
+        raise UnreadableError(picture.flaw)
     if isinstance(picture.content, np.ndarray):
         return Image.fromarray(picture.content), stable_id(picture.content.tobytes())
     try:

@@ -1,4 +1,4 @@
-"""Retrieval data, one query a line, as FlagEmbedding or Tevatron write it."""
+"""Retrieval data, one query a line, as FlagEmbedding, Tevatron or sentence-transformers have it."""
 
 import json
 import re
@@ -10,11 +10,17 @@ from mpcl.train.data.text_file import Line, TextFile
 
 _FLOAT32_MAX = 3.4e38
 _PRINTED_LIST = re.compile(r"""\[\s*+(['"{].*['"}]\s*|[\d,\s]*)\]""", re.DOTALL)
+# Each format's keys for the positives and the negatives.
+_PASSAGE_KEYS = {"pos": "neg", "positive_passages": "negative_passages", "positive": "negative"}
 
 
 class JsonLines(Indexed):
-    def __init__(self, file: TextFile, check: Callable[[Query], None] | None) -> None:
-        self._file = file
+    """Broken scores are an error if the job `needs_scores`, and are otherwise left out."""
+
+    def __init__(
+        self, file: TextFile, check: Callable[[Query], None] | None, needs_scores: bool
+    ) -> None:
+        self._file, self._needs_scores = file, needs_scores
         self.format = f"JSON lines of queries and passages ({file.encoding})"
         has_text = False
         for line in file.lines():
@@ -42,7 +48,7 @@ class JsonLines(Indexed):
             )
         try:
             fields = json.loads(line.text.rstrip(), object_pairs_hook=_object)
-            return _query(fields, self._file.location(line.number))
+            return _query(fields, self._file.location(line.number), self._needs_scores)
         except json.JSONDecodeError as error:
             cause = (
                 f"not valid JSON at column {error.colno} ({error.msg}). "
@@ -73,26 +79,41 @@ def _get(fields: dict[str, Any], key: str) -> Any:
     return value
 
 
-def _query(fields: Any, location: str) -> Query:
+def _query(fields: Any, location: str, needs_scores: bool) -> Query:
     if not isinstance(fields, dict):
         raise ValueError(f"expected an object, but found {_brief(fields)}")
-    if "query" not in fields or ("pos" in fields) == ("positive_passages" in fields):
+    query_key = "anchor" if "query" not in fields and "anchor" in fields else "query"
+    keys = [key for key in _PASSAGE_KEYS if key in fields]
+    if not keys and "positive_document_ids" in fields:
         raise ValueError(
-            "expected the key 'query' and either 'pos' or 'positive_passages', but found "
+            "Tevatron's ids point into a corpus file, which is not read. Put the passages "
+            "themselves under 'positive_passages' and 'negative_passages'."
+        )
+    if query_key not in fields or not keys or keys[:2] == ["pos", "positive_passages"]:
+        raise ValueError(
+            "expected the key 'query' or 'anchor', and one of 'pos', 'positive_passages' and "
+            "'positive', but found "
             + (", ".join(repr(key[:40]) for key in list(fields)[:12]) or "none")
         )
-    keys = ("pos", "neg") if "pos" in fields else ("positive_passages", "negative_passages")
-    (positives, good), (negatives, bad) = (_passages(fields, key) for key in keys)
+    keys = [keys[0], _PASSAGE_KEYS[keys[0]]]
+    if keys[1] == "negative" and "negative" not in fields:
+        numbered = [key for key in fields if re.fullmatch(r"negative_\d+", key)]
+        fields = fields | {"negative": [_get(fields, key) for key in numbered]}
+    (positives, good), (negatives, bad) = (_passages(fields, key, needs_scores) for key in keys)
     if not positives:
         raise ValueError(f"{keys[0]!r} is empty, but a query needs a positive passage")
     if not all(positives):
         raise ValueError(f"a passage of {keys[0]!r} has no text. Fill it in, or remove it.")
-    if not (text := _text(_get(fields, "query"), "query")):
-        raise ValueError("'query' has no text. Fill it in, or remove the line.")
-    return Query(location, text, positives, negatives, good, bad)
+    if not (text := _text(_get(fields, query_key), query_key)):
+        raise ValueError(f"{query_key!r} has no text. Fill it in, or remove the line.")
+    if (prompt := _get(fields, "prompt")) is not None:
+        prompt = _text(prompt, "prompt", strip=False)
+    return Query(location, text, positives, negatives, good, bad, prompt)
 
 
-def _passages(fields: dict[str, Any], key: str) -> tuple[list[str], list[float] | None]:
+def _passages(
+    fields: dict[str, Any], key: str, needs_scores: bool
+) -> tuple[list[str], list[float] | None]:
     value = _get(fields, key)
     if isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
         raise ValueError(
@@ -108,19 +129,28 @@ def _passages(fields: dict[str, Any], key: str) -> tuple[list[str], list[float] 
         else:
             texts.append(_text(passage, key))
             own_scores.append(None)
+    try:
+        return texts, _scores(fields, key, own_scores)
+    except ValueError:
+        if needs_scores:
+            raise
+        return texts, None
+
+
+def _scores(fields: dict[str, Any], key: str, own_scores: list[Any]) -> list[float] | None:
     scores = _as_list(_get(fields, f"{key}_scores"))
-    if scores and len(scores) != len(texts):
-        raise ValueError(f"{key!r} has {len(texts)} passages, but {len(scores)} scores")
+    if scores and len(scores) != len(own_scores):
+        raise ValueError(f"{key!r} has {len(own_scores)} passages, but {len(scores)} scores")
     if not scores and None not in own_scores:
         scores = own_scores
-    return texts, [_score(score, key) for score in scores] or None
+    return [_score(score, key) for score in scores] or None
 
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _text(value: Any, key: str) -> str:
+def _text(value: Any, key: str, strip: bool = True) -> str:
     if type(value) is int:  # Exporters turn a query such as "1984" into a number.
         return str(value)
     if not isinstance(value, str):
@@ -128,7 +158,7 @@ def _text(value: Any, key: str) -> str:
     # Text cut in the middle of an emoji keeps half a surrogate pair, which tokenizers refuse.
     if not value.isascii():
         value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return value.strip()
+    return value.strip() if strip else value
 
 
 def _score(value: Any, key: str) -> float:

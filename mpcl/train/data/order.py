@@ -1,11 +1,12 @@
 """Which records a rank trains on, and when.
 
 A cursor is a few integers from which a worker can go on. A rank's position is a queue of them:
-each batch takes the place of the first cursor and puts its own at the end.
+each piece of a batch takes the place of the first cursor and puts its own at the end.
 """
 
 import itertools
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from mpcl.train.data.shards import Shards
 from mpcl.train.data.tasks import Batch, Example, Recipe
 
 logger = logging.getLogger(__name__)
+
+PIECES_PER_WORKER = 2
 
 Cursor = list[int]
 Skipped = dict[str, str]  # an unreadable record's location, and the cause
@@ -46,11 +49,12 @@ def permute(positions: np.ndarray, size: int, key: str) -> np.ndarray:
     return values.astype(np.int64)
 
 
-def too_many_unreadable(skipped: Skipped, limit: int) -> DataError:
+def too_many_unreadable(skipped: Skipped, limit: float) -> DataError:
     location, cause = next(reversed(skipped.items()))
+    shown = limit if isinstance(limit, int) else f"{100 * limit:g}% of the rows read"
     return DataError(
         f"{location}: {cause}. That makes {len(skipped)} unreadable images, and "
-        f"data.max_unreadable is {limit}. Repair the data, or raise the limit."
+        f"data.max_unreadable is {shown}. Repair the data, or raise the limit."
     )
 
 
@@ -68,6 +72,14 @@ class Order(ABC):
         return max(1, self.recipe.config.workers)
 
     @property
+    def pieces(self) -> int:
+        """Into how many pieces a batch is cut, so that those in flight fit in `data.prefetch`."""
+        config = self.recipe.config
+        ahead = PIECES_PER_WORKER * config.workers * self.rows * self.recipe.row_bytes
+        fewest = min(self.rows, max(1, math.ceil(ahead / config.prefetch)))
+        return next(count for count in itertools.count(fewest) if self.rows % count == 0)
+
+    @property
     @abstractmethod
     def size(self) -> int:
         """How many units are shuffled. A position means the same only while this stays."""
@@ -78,15 +90,17 @@ class Order(ABC):
 
     @abstractmethod
     def steps(self, position: list[Cursor], worker: int) -> Iterator[Step]:
-        """One worker's share of the batches after `position`. The workers take turns."""
+        """One worker's share of the pieces after `position`. The workers take turns."""
 
     def _example(self, record: Record, random: Random | None, skipped: Skipped) -> Example | None:
         try:
             return self.recipe.example(record, random)
         except UnreadableError as error:
             skipped[record.location] = str(error)
-        if len(skipped) > self.recipe.config.max_unreadable:
-            raise too_many_unreadable(skipped, self.recipe.config.max_unreadable)
+        # Only the rank can judge a share. Here it only ends a search through nothing but failures.
+        limit = self.recipe.config.max_unreadable
+        if len(skipped) > (limit if isinstance(limit, int) else 100_000):
+            raise too_many_unreadable(skipped, limit)
         return None
 
 
@@ -113,9 +127,11 @@ class IndexedOrder(Order):
         return saved or [[0]]
 
     def steps(self, position: list[Cursor], worker: int) -> Iterator[Step]:
-        batch = self.rows * self.world_size
-        for start in itertools.count(position[0][0] + worker * batch, self.workers * batch):
-            places = start + self.rank * self.rows + np.arange(self.rows)
+        batch, pieces = self.rows * self.world_size, self.pieces
+        for number in itertools.count(worker, self.workers):
+            start = position[0][0] + number // pieces * batch
+            rows = np.arange(self.rows).reshape(pieces, -1)[number % pieces]
+            places = start + self.rank * self.rows + rows
             skipped: Skipped = {}
             yield self.examples(places, skipped), skipped, [start + batch]
 
@@ -197,7 +213,7 @@ class ShardOrder(Order):
     def steps(self, position: list[Cursor], worker: int) -> Iterator[Step]:
         examples: list[Example] = []
         skipped: Skipped = {}
-        last_useful_epoch = position[worker][2]
+        last_useful_epoch, rows = position[worker][2], self.rows // self.pieces
         for record, cursor in self._records(*position[worker]):
             if record is None:
                 # One pass may give a lane only bad or tiny shards, but not many in a row.
@@ -206,7 +222,7 @@ class ShardOrder(Order):
             elif example := self._example(record, Random(f"{self.seed}/{cursor}"), skipped):
                 examples.append(example)
                 last_useful_epoch = cursor[2]
-                if len(examples) == self.rows:
+                if len(examples) == rows:
                     yield examples, skipped, cursor
                     examples, skipped = [], {}
 

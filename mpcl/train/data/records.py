@@ -1,9 +1,11 @@
 """What every format is read into."""
 
+import bisect
 import hashlib
+import itertools
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +22,10 @@ class UnreadableError(Exception):
 
 @dataclass(frozen=True)
 class Picture:
-    """An image, not yet opened. `content` is None while it is still the file `name` in `folder`."""
+    """An image, not yet opened. `content` is None while it is still the file `name` in `folder`.
+
+    `flaw` is why a shard's sample cannot be used, whatever its image holds.
+    """
 
     location: str
     name: str
@@ -28,6 +33,7 @@ class Picture:
     label: str | None = None
     folder: Path = Path()
     content: bytes | np.ndarray | None = None
+    flaw: str | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Query:
     negatives: list[str]
     positive_scores: list[float] | None = None
     negative_scores: list[float] | None = None
+    prompt: str | None = None  # in the place of data.query_prefix
 
 
 Record = Picture | Query
@@ -58,6 +65,21 @@ class Indexed(ABC):
 
     def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
+
+
+class Joined(Indexed):
+    """The records of several sources, one after the other."""
+
+    def __init__(self, parts: Sequence[Indexed], format: str) -> None:
+        self._parts, self.format = parts, format
+        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Record:
+        part = bisect.bisect(self._starts, index) - 1
+        return self._parts[part][index - self._starts[part]]
 
 
 def stable_id(content: str | bytes) -> int:

@@ -1,17 +1,18 @@
 """webdataset's tar shards, each read from front to back."""
 
 import codecs
+import itertools
 import json
 import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-from webdataset.tariterators import group_by_keys
+from typing import Any, NamedTuple
 
 from mpcl.train.data.images import MAX_IMAGE_BYTES, SUFFIXES
 from mpcl.train.data.records import DataError, Picture
+
+UNSORTED = "`tar --sort=name` keeps a sample's files together"
 
 
 def is_shard(path: Path) -> bool:
@@ -31,8 +32,8 @@ class Shards:
     def read(self, index: int) -> Iterator[Picture]:
         path = self.paths[index]
         try:
-            for sample in group_by_keys(_members(path)):
-                yield _picture(path, sample)
+            for key, files in itertools.groupby(_members(path), lambda file: file.key):
+                yield _picture(path, key, list(files))
         except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
             raise DataError(f"{path}: the shard is damaged or cut short ({error})") from None
         except ValueError as error:
@@ -51,38 +52,64 @@ class _StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
 
 
-def _members(path: Path) -> Iterator[dict[str, Any]]:
+class _File(NamedTuple):
+    key: str  # the name up to its first dot
+    field: str  # the rest, such as "jpg" or "input.jpg"
+    content: bytes
+
+
+def _members(path: Path) -> Iterator[_File]:
     """Unlike webdataset's own reader, this notices a cut and checks a size before reading."""
     with tarfile.open(path, "r:*", tarinfo=_StrictHeader) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]
             name = member.name.rpartition("/")[2]
-            # a.b.jpg is not the image of sample a, but it must show up as a sample without one.
             suffix = name.rpartition(".")[2].lower()
             used = suffix in (*SUFFIXES, "txt", "json", "cls") and not name.startswith((".", "__"))
-            if member.isfile() and used:
+            if member.isfile() and used and "." in name:
                 if member.size > MAX_IMAGE_BYTES:
                     raise ValueError(
                         f"{member.name} is over the limit of {MAX_IMAGE_BYTES:,} bytes"
                     )
                 file = tar.extractfile(member)
                 assert file is not None
-                yield {"fname": member.name, "data": file.read(), "__url__": path}
+                field = name.partition(".")[2]
+                yield _File(member.name.removesuffix(f".{field}"), field.lower(), file.read())
 
 
-def _picture(path: Path, sample: dict[str, Any]) -> Picture:
-    key = sample["__key__"]
-    suffix = next((suffix for suffix in SUFFIXES if suffix in sample), None)
-    name = f"{key}.{suffix}" if suffix else key
-    text = _decoded(sample.get("txt")) if "txt" in sample else _caption(sample.get("json"))
-    label = _decoded(sample.get("cls"))
-    return Picture(f"{path}:{name}", name, text, label, content=sample[suffix] if suffix else b"")
+def _picture(path: Path, key: str, files: list[_File]) -> Picture:
+    flaws = []
+
+    def find(*suffixes: str) -> _File | None:
+        """`jpg` goes before `mask.png`. Of two that are equally good, neither is right."""
+        plain = ([file for file in files if file.field == suffix] for suffix in suffixes)
+        named = [file for file in files if file.field.rpartition(".")[2] in suffixes]
+        found = next(filter(None, plain), named)
+        if len(found) > 1:
+            first, second = (f"{key}.{file.field}" for file in found[:2])
+            flaws.append(
+                f"{first} and {second} are in one sample. Give each its own name before the dot"
+            )
+        return found[0] if found else None
+
+    image, caption, label = find(*SUFFIXES), find("txt"), find("cls")
+    if caption:
+        text = _decoded(caption.content)
+    else:
+        text = _caption(metadata.content) if (metadata := find("json")) else None
+    name = f"{key}.{image.field}" if image else key
+    return Picture(
+        f"{path}:{name}",
+        name,
+        text,
+        _decoded(label.content) if label else None,
+        content=image.content if image else b"",
+        flaw=flaws[0] if flaws else None,
+    )
 
 
-def _decoded(content: bytes | None) -> str | None:
-    """None for what is missing or undecodable: one such sample must not end a job."""
-    if content is None:
-        return None
+def _decoded(content: bytes) -> str | None:
+    """None for what is undecodable: one such sample must not end a job."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").strip()
@@ -90,8 +117,10 @@ def _decoded(content: bytes | None) -> str | None:
         return None
 
 
-def _caption(metadata: bytes | None) -> str | None:
+def _caption(metadata: bytes) -> str | None:
     try:
-        return json.loads(metadata or "{}")["caption"].strip().encode(errors="replace").decode()
-    except (ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        caption = json.loads(metadata)["caption"]
+        caption = caption[0] if isinstance(caption, list) else caption
+        return caption.strip().encode(errors="replace").decode()
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
         return None

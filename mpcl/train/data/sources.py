@@ -12,7 +12,7 @@ from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
 from mpcl.train.data.folder import ImageFolder, image_names
 from mpcl.train.data.jsonl import JsonLines
-from mpcl.train.data.records import DataError, Indexed, Query
+from mpcl.train.data.records import DataError, Indexed, Joined, Query
 from mpcl.train.data.shards import Shards, is_shard
 from mpcl.train.data.table import Table
 from mpcl.train.data.text_file import TextFile
@@ -47,7 +47,7 @@ def _open(
         return Emoji("train" if name == "emoji" else "eval")
     path = Path(os.path.expanduser(name))
     if path.is_dir():
-        return _open_folder(path)
+        return _open_folder(path, config, check)
     if not path.exists():
         return Shards(_expand(name))
     if not path.is_file():
@@ -62,14 +62,20 @@ def _open(
     if suffix in (".jsonl", ".ndjson", ".json") or (
         suffix not in (".csv", ".tsv") and first.startswith("{")
     ):
-        return JsonLines(file, check)
+        return JsonLines(file, check, config.teacher_scores)
     return Table(file, config, captions)
 
 
-def _open_folder(path: Path) -> Source:
-    shards = sorted(file for file in path.iterdir() if is_shard(file))
-    if not shards:
-        return ImageFolder(path)
+def _open_folder(path: Path, config: DataConfig, check: Callable[[Query], None] | None) -> Source:
+    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    if not (shards := [file for file in files if is_shard(file)]):
+        images = ImageFolder(path)
+        lines = [file for file in files if file.suffix.lower() in (".jsonl", ".ndjson")]
+        if len(images) or not lines:
+            return images
+        texts = (TextFile(file, config.encoding) for file in lines)
+        parts = [JsonLines(text, check, config.teacher_scores) for text in texts]
+        return Joined(parts, f"{len(parts):,} file(s) of JSON lines of queries and passages")
     with contextlib.suppress(PermissionError):  # such as a volume's lost+found
         if image := next(image_names(path), None):
             raise DataError(

@@ -1,13 +1,17 @@
 """Makes batches in background workers, and keeps the position of the last one handed out."""
 
+import itertools
 import logging
+import signal
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from mpcl.train.data.order import Cursor, Order, Skipped, too_many_unreadable
+from mpcl.train.data.order import PIECES_PER_WORKER, Cursor, Order, Skipped, too_many_unreadable
 from mpcl.train.data.records import DataError
 from mpcl.train.data.tasks import Batch
 
@@ -26,6 +30,10 @@ class _Work(IterableDataset):
             yield error  # Raised here, it would arrive with a traceback inside its message.
 
 
+def _ignore_sigterm(worker: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
 def prefetch(
     produce: Callable[[int], Iterator[Any]], workers: int, pin_memory: bool = False
 ) -> Generator[Any, None, None]:
@@ -36,9 +44,12 @@ def prefetch(
             batch_size=None,
             collate_fn=lambda item: item,
             num_workers=workers,
+            prefetch_factor=PIECES_PER_WORKER if workers else None,
             pin_memory=pin_memory,
             # Forked workers share the index and need no pickled tokenizer.
             multiprocessing_context="fork" if workers else None,
+            # Schedulers signal every process, and the rank needs its workers until it has saved.
+            worker_init_fn=_ignore_sigterm,
             # Without its own generator the loader draws from the one that dropout uses.
             generator=torch.Generator(),
         )
@@ -60,6 +71,7 @@ class TrainingBatches(Iterator[Batch]):
         self._pin_memory = pin_memory
         self._position = order.resume(None)
         self._skipped: Skipped = {}
+        self._rows_read = 0
         self._items: Generator[Any, None, None] | None = None
 
     @property
@@ -74,21 +86,30 @@ class TrainingBatches(Iterator[Batch]):
             for examples, skipped, cursor in order.steps(position, worker):
                 yield order.recipe.collate(examples, training=True), skipped, cursor
 
+        pieces, after = [], position
         try:
-            self._items = self._items or prefetch(produce, config.workers, self._pin_memory)
-            batch, skipped, cursor = next(self._items)
-            if skipped:
-                self._count(skipped, config.max_unreadable)
+            pins = self._pin_memory and order.pieces == 1
+            self._items = self._items or prefetch(produce, config.workers, pins)
+            for piece, skipped, cursor in itertools.islice(self._items, order.pieces):
+                self._count(skipped)
+                pieces.append(piece)
+                after = [*after[1:], list(cursor)]
         except BaseException:
             self.close()
             raise
-        self._position = [*position[1:], list(cursor)]
-        return batch
+        self._position, self._rows_read = after, self._rows_read + order.rows
+        return pieces[0] if len(pieces) == 1 else tree_map(self._join, *pieces)
 
-    def _count(self, skipped: Skipped, limit: int) -> None:
+    def _join(self, *parts: Tensor) -> Tensor:
+        shape = (self._order.rows, *parts[0].shape[1:])
+        return torch.cat(parts, out=parts[0].new_empty(shape, pin_memory=self._pin_memory))
+
+    def _count(self, skipped: Skipped) -> None:
+        config = self._order.recipe.config
         new = {place: cause for place, cause in skipped.items() if place not in self._skipped}
+        limit = config.unreadable_limit(self._rows_read + self._order.rows)
         if new and len(self._skipped) + len(new) > limit:
-            raise too_many_unreadable(self._skipped | new, limit)
+            raise too_many_unreadable(self._skipped | new, config.max_unreadable)
         for location, cause in new.items():
             logger.warning("Skipped %s: %s", location, cause)
         self._skipped |= new
@@ -99,6 +120,7 @@ class TrainingBatches(Iterator[Batch]):
             "size": self._order.size,
             "position": [list(cursor) for cursor in self._position],
             "skipped": dict(self._skipped),
+            "rows_read": self._rows_read,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -119,7 +141,7 @@ class TrainingBatches(Iterator[Batch]):
             )
         self.close()
         self._position = self._order.resume(state["position"])
-        self._skipped = dict(state["skipped"])
+        self._skipped, self._rows_read = dict(state["skipped"]), state.get("rows_read", 0)
 
     def close(self) -> None:
         """Stop the workers. A later `next` starts them again where they were."""

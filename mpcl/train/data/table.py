@@ -1,5 +1,6 @@
 """open_clip's TSV or CSV: a column of image paths and a column of captions."""
 
+import bisect
 import csv
 import itertools
 import re
@@ -23,16 +24,20 @@ class Table(Indexed):
     def __init__(self, file: TextFile, config: DataConfig, captions: bool) -> None:
         self._file, self._folder = file, file.path.parent
         wanted = [config.image_column, *([config.text_column] if captions else [])]
+        self._wanted = [_plain(name) for name in wanted]
         lines = file.lines()
         self._separator, header = self._find_header(lines, wanted, config.separator)
-        self._width = len(header)
-        self._columns = [header.index(_plain(name)) for name in wanted]
+        self._headers = [(0, header)]  # each with the index of its first record
+        self._read_by(header)
         self.format = f"a table ({file.encoding}, separated by {self._separator!r})"
         has_text = False
         lengths: dict[int, int] = {}  # each number of cells, and the first line that has it
         for line in lines:
             cells = self._cells(line, lines)
-            if self._is_header(cells, header):  # Files that were joined repeat their header.
+            if later := self._as_header(cells):  # Files that were joined bring their own.
+                header = later
+                self._headers.append((len(file), header))
+                self._read_by(header)
                 lengths.clear()
             elif any(cells):
                 self._check(line, cells)
@@ -48,6 +53,8 @@ class Table(Indexed):
         return len(self._file)
 
     def __getitem__(self, index: int) -> Picture:
+        after = bisect.bisect(self._headers, index, key=lambda header: header[0])
+        self._read_by(self._headers[after - 1][1])
         lines = self._file.record(index)
         line = next(lines)
         cells = self._cells(line, lines)
@@ -80,8 +87,15 @@ class Table(Indexed):
             "data.image_column, data.text_column or data.separator.",
         )
 
-    def _is_header(self, cells: list[str], header: list[str]) -> bool:
-        return all(c < len(cells) and _plain(cells[c]) == header[c] for c in self._columns)
+    def _as_header(self, cells: list[str]) -> list[str] | None:
+        if any(map(_has_suffix, cells)):  # a quick way out for nearly every row
+            return None
+        names = [_plain(cell) for cell in cells]
+        return names if all(name in names for name in self._wanted) else None
+
+    def _read_by(self, header: list[str]) -> None:
+        self._width = len(header)
+        self._columns = [header.index(name) for name in self._wanted]
 
     def _cells(self, line: Line, following: Iterator[Line]) -> list[str]:
         """The row that starts on `line`. A quoted cell may take more from `following`."""

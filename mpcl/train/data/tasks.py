@@ -13,11 +13,14 @@ from torch import Tensor
 from mpcl.train.data import images
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.records import DataError, Picture, Query, Record, UnreadableError, stable_id
+from mpcl.train.data.shards import UNSORTED
 from mpcl.train.data.tokens import Tokenizer
 
 Task = Literal["image_text", "retrieval", "swav"]
 Example = dict[str, Any]
 Batch = dict[str, Any]
+
+_TOKEN_BYTES = 9  # an int64 and its mask
 
 
 @dataclass
@@ -41,6 +44,15 @@ class Recipe(ABC):
     @abstractmethod
     def collate(self, examples: list[Example], training: bool) -> Batch: ...
 
+    @property
+    @abstractmethod
+    def row_bytes(self) -> int:
+        """The size of one row of a training batch, but for its ids."""
+
+    def limited_texts(self, record: Record) -> dict[str, list[str]]:
+        """The record's texts as they are tokenized, under the setting that limits their length."""
+        return {}
+
     def _texts(self, tower: str, texts: list[str], length: int, prefix: str = "") -> Batch:
         assert self.tokenizer is not None
         tokens, mask = self.tokenizer([prefix + text for text in texts], length)
@@ -63,8 +75,7 @@ class ImageText(Recipe):
         assert isinstance(record, Picture)
         if record.text is None:
             raise UnreadableError(
-                f"{record.name} has no caption in a .txt file next to it in the shard "
-                "(`tar --sort=name` keeps a sample's files together)"
+                f"{record.name} has no caption in a .txt file next to it in the shard ({UNSORTED})"
             )
         size, share = self.config.image_size, self.config.random_crop
         image, image_id = images.open_image(record, math.ceil(size / math.sqrt(share)))
@@ -73,6 +84,13 @@ class ImageText(Recipe):
         else:
             image = images.random_crop(image, size, (share, 1), random)
         return {"image_pixels": np.asarray(image), "image_ids": image_id, "text": record.text}
+
+    @property
+    def row_bytes(self) -> int:
+        return 3 * self.config.image_size**2 + _TOKEN_BYTES * self.config.text_length
+
+    def limited_texts(self, record: Record) -> dict[str, list[str]]:
+        return {"text_length": [record.text or ""]}
 
     def padding(self) -> Example:
         return self._blank_image() | {"text": ""}
@@ -108,6 +126,10 @@ class SwAV(Recipe):
             views = [images.distort(view, self.config.colour_jitter, random) for view in views]
             crops.append(np.stack([np.asarray(view) for view in views]))
         return {"crops": crops, "image_ids": image_id}
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(3 * crop.count * crop.size**2 for crop in self.config.crops)
 
     def padding(self) -> Example:
         return self._blank_image() | {"labels": -1}
@@ -150,14 +172,14 @@ class Retrieval(Recipe):
             # Recall counts a repeated passage once, so the positive can fill the empty places.
             run = 1 + self.config.hard_negatives
             passages = [record.positives[0], *record.negatives, *record.positives[:1] * run]
-            return {"query": record.text, "passages": passages[:run]}
+            return {"query": self._prompted(record), "passages": passages[:run]}
         positive = random.randrange(len(record.positives))
         order = list(range(len(record.negatives)))
         random.shuffle(order)
         # Shapes are fixed, so a query with too few negatives repeats them.
         negatives = [order[i % len(order)] for i in range(self.config.hard_negatives)]
         example: Example = {
-            "query": record.text,
+            "query": self._prompted(record),
             "passages": [record.positives[positive], *(record.negatives[i] for i in negatives)],
         }
         if self.config.teacher_scores:
@@ -165,13 +187,30 @@ class Retrieval(Recipe):
             example["scores"] = [good[positive], *(bad[i] for i in negatives)]
         return example
 
+    def _prompted(self, query: Query) -> str:
+        """Also what the id is made from: under another prompt, a text is another query."""
+        return (self.config.query_prefix if query.prompt is None else query.prompt) + query.text
+
+    @property
+    def row_bytes(self) -> int:
+        passage_tokens = (1 + self.config.hard_negatives) * self.config.passage_length
+        return _TOKEN_BYTES * (self.config.text_length + passage_tokens)
+
+    def limited_texts(self, record: Record) -> dict[str, list[str]]:
+        assert isinstance(record, Query)
+        passages = [record.positives[0], *record.negatives[: self.config.hard_negatives]]
+        return {
+            "text_length": [self._prompted(record)],
+            "passage_length": [self.config.passage_prefix + text for text in passages],
+        }
+
     def padding(self) -> Example:
         return {"query": "", "passages": [""] * (1 + self.config.hard_negatives)}
 
     def collate(self, examples: list[Example], training: bool) -> Batch:
         config, queries = self.config, _column(examples, "query")
         passages = [text for run in _column(examples, "passages") for text in run]
-        batch = self._texts("query", queries, config.text_length, config.query_prefix)
+        batch = self._texts("query", queries, config.text_length)
         flat = self._texts("passage", passages, config.passage_length, config.passage_prefix)
         batch |= {key: value.unflatten(0, (len(examples), -1)) for key, value in flat.items()}
         if training and config.teacher_scores:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import math
 import os
 import weakref
 from array import array
@@ -9,17 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from charset_normalizer import from_bytes
+
 from mpcl.train.data.records import DataError
 
 MAX_LINE = 2**24  # characters
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+# These keep a byte-order mark as a character, so that a line's length in bytes is its own.
+_ENCODINGS = ["utf_8", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _NOT_TEXT = {
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it first",
@@ -50,16 +48,15 @@ class TextFile:
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise DataError(f"{path}: this is {what}.")
-        self._start, self.encoding = _detect_encoding(head, encoding)
+        self.encoding = detect_encoding(head, encoding or "utf-8")
         self._offsets, self._numbers = array("q"), array("q")
 
     def lines(self) -> Iterator[Line]:
         """Every line with its line end, which may be LF, CRLF or CR."""
         # Undecodable bytes become surrogates, which fail to encode on the line that has them.
         errors = "surrogatepass" if self.encoding[:6] in ("utf-16", "utf-32") else "surrogateescape"
-        number, offset = 1, self._start
+        number, offset = 1, 0
         with self.path.open("rb") as binary:
-            binary.seek(offset)
             file = io.TextIOWrapper(binary, self.encoding, errors, newline="")
             try:
                 while text := file.readline(MAX_LINE + 1):
@@ -107,15 +104,11 @@ class TextFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _detect_encoding(head: bytes, given: str | None) -> tuple[int, str]:
-    """The length of the byte-order mark, and a codec that neither expects nor writes one."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return len(mark), encoding
-    name = codecs.lookup(given).name if given else None
-    # Headers and JSON keys are ASCII, so UTF-16 without a mark has a zero in every other byte.
-    if name in (None, "utf-16"):
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if name or (max(even, odd) > len(head) // 8 and min(even, odd) < max(even, odd) // 4):
-            return 0, "utf-16-le" if odd >= even else "utf-16-be"
-    return 0, {"utf-8-sig": "utf-8", "utf-32": "utf-32-le"}.get(name or "", name or "utf-8")
+def detect_encoding(head: bytes, otherwise: str = "utf-8") -> str:
+    """The codec of a file with this start. A wrong guess fails on the line that shows it."""
+    # The library weighs a mark against the text after it, and emoji can outweigh it.
+    marked = [name for name in _ENCODINGS if head.startswith("\ufeff".encode(name))]
+    if not marked and b"\0" in head[:16]:
+        guess = from_bytes(head[:16], cp_isolation=_ENCODINGS[1:], threshold=math.inf).best()
+        otherwise = guess.encoding if guess else otherwise
+    return codecs.lookup(marked[-1] if marked else otherwise).name.removesuffix("-sig")

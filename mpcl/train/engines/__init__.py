@@ -12,11 +12,14 @@ from torch import Tensor
 from mpcl.extras import needs_extra
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
+from mpcl.train.model import Model
 
 
 class Engine(Protocol):
     """Every rank calls each method together."""
 
+    model: Model
+    """This stage's part."""
     replica: int
     """This rank's place among the data-parallel ranks."""
     pipeline_group: Any
@@ -28,10 +31,19 @@ class Engine(Protocol):
     def weights(self) -> dict[str, Tensor]:
         """This stage's weights, under their names in the whole model."""
 
-    def save(self, folder: Path) -> None:
-        """Write the model and the optimizer."""
+    def set_weights(self, weights: dict[str, Tensor]) -> None: ...
 
-    def load(self, folder: Path) -> None: ...
+    def start_optimizer(self, step: int) -> None:
+        """Give the optimizer a state of zeros, as if after that many steps."""
+
+    def gather(self, parameter: Tensor, kind: str) -> Tensor:
+        """A learned parameter's whole float32 "weight", "exp_avg" or "exp_avg_sq"."""
+
+    def scatter(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
+        """The reverse of `gather`."""
+
+    def load_format_1(self, folder: Path) -> None:
+        """The engine's own files, which suit only the layout that wrote them."""
 
 
 @contextmanager

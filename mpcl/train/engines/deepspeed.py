@@ -9,6 +9,12 @@ import torch.distributed as dist
 from deepspeed.pipe import LayerSpec, PipelineModule
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
+from deepspeed.utils import (
+    safe_get_full_fp32_param,
+    safe_get_full_optimizer_state,
+    safe_set_full_fp32_param,
+    safe_set_full_optimizer_state,
+)
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -16,6 +22,7 @@ from mpcl.integrations.deepspeed import PipelineLoss, cached_backward
 from mpcl.train import apex
 from mpcl.train.config import DEEPSPEED_AUTO, Config
 from mpcl.train.data import Batch
+from mpcl.train.engines import adam as adam_state
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model
@@ -24,6 +31,8 @@ _REFUSALS = (AssertionError, TypeError, ValueError, DeepSpeedConfigError, ZeRORu
 
 
 class _DeepSpeedEngine:
+    model: Model
+
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
         self.config, self.loss, self.device = config, loss, device
         # On the CPU, DeepSpeed would first spend a minute compiling a collective of its own.
@@ -34,12 +43,15 @@ class _DeepSpeedEngine:
         config, adam = self.config, self.config.optimizer
         learned = [parameter for parameter in module.parameters() if parameter.requires_grad]
         # As in Megatron, biases, gains and the temperature do not decay.
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in learned if p.ndim > 1], "weight_decay": adam.weight_decay},
             {"params": [p for p in learned if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        optimizer = apex.adamw_class(self.device)(
-            [group for group in groups if group["params"]],
+        groups = [group for group in groups if group["params"]]
+        self._learned = [list(group["params"]) for group in groups]
+        self._places = {x: (g, i) for g, xs in enumerate(self._learned) for i, x in enumerate(xs)}
+        self._adam = apex.adamw_class(self.device)(
+            groups,
             lr=adam.lr,
             betas=(adam.beta1, adam.beta2),
             eps=adam.eps,
@@ -53,7 +65,7 @@ class _DeepSpeedEngine:
         }
         try:
             self.engine, *_ = deepspeed.initialize(
-                model=module, optimizer=optimizer, config=settings
+                model=module, optimizer=self._adam, config=settings
             )
         except _REFUSALS as error:
             raise JobError(
@@ -65,13 +77,53 @@ class _DeepSpeedEngine:
         for group in self.engine.optimizer.param_groups:
             group["lr"] = learning_rate
 
-    def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), tag="deepspeed", save_latest=False)
+    def weights(self) -> dict[str, Tensor]:
+        with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
+            return {name: x.to("cpu", copy=True) for name, x in self.model.state_dict().items()}
 
-    def load(self, folder: Path) -> None:
+    def set_weights(self, weights: dict[str, Tensor]) -> None:
+        with deepspeed.zero.GatheredParameters(list(self.model.parameters()), modifier_rank=0):
+            self.model.load_state_dict(weights)
+
+    def start_optimizer(self, step: int) -> None:
+        outer = self.engine.optimizer
+        self.engine.global_steps = step
+        adam_state.start(self._adam, step, getattr(outer, "fp32_partitioned_groups_flat", None))
+        if hasattr(outer, "_lazy_init_hp_params_optimizer_state"):
+            outer._lazy_init_hp_params_optimizer_state()
+
+    def gather(self, parameter: Tensor, kind: str) -> Tensor:
+        if not _is_partitioned(parameter):
+            return self._unpartitioned(parameter, kind)
+        if kind == "weight":
+            return safe_get_full_fp32_param(parameter)
+        return safe_get_full_optimizer_state(parameter, kind)
+
+    def scatter(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
+        if not _is_partitioned(parameter):
+            self._unpartitioned(parameter, kind).copy_(whole)
+        elif kind == "weight":
+            safe_set_full_fp32_param(parameter, whole.to(self.device))
+        else:
+            safe_set_full_optimizer_state(parameter, whole.to(self.device), kind)
+
+    def _unpartitioned(self, parameter: Tensor, kind: str) -> Tensor:
+        """At stage 0 a group's masters are its parameters, copies of them, or one flat copy."""
+        group, index = self._places[parameter]
+        learned, masters = self._learned[group], self._adam.param_groups[group]["params"]
+        if len(masters) == len(learned):
+            return adam_state.state_of(self._adam, masters[index], kind).view(parameter.shape)
+        flat = adam_state.state_of(self._adam, masters[0], kind)
+        return flat.split([x.numel() for x in learned])[index].view(parameter.shape)
+
+    def load_format_1(self, folder: Path) -> None:
         path, _ = self.engine.load_checkpoint(str(folder), tag="deepspeed")
         if path is None:  # DeepSpeed only warns
             raise FileNotFoundError(f"{folder / 'deepspeed'} holds no model")
+
+
+def _is_partitioned(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
 
 
 class WholeModel(nn.Module):
@@ -81,8 +133,8 @@ class WholeModel(nn.Module):
         super().__init__()
         self.model, self.job = Model(config, device=device), config
 
-    def forward(self, microbatch: Batch) -> dict[str, Any]:
-        return self.model(microbatch) | labels(self.job, microbatch)
+    def forward(self, microbatch: Batch, only: int | None) -> dict[str, Any]:
+        return self.model(microbatch, only) | ({} if only == 0 else labels(self.job, microbatch))
 
 
 class ZeroEngine(_DeepSpeedEngine):
@@ -91,18 +143,16 @@ class ZeroEngine(_DeepSpeedEngine):
         self.replica, self.pipeline_group = dist.get_rank(), None
         # DeepSpeed sees one microbatch, the rank's whole batch; mpcl feeds it in chunks.
         self.initialize(WholeModel(config, device), rows_per_call=config.local_rows)
+        self.model = self.engine.module.model
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
-        chunks = [(chunk,) for chunk in microbatches]
-        value = cached_backward(self.engine, self.loss, chunks, keep=self.config.batch.keep)
+        batch = self.config.batch
+        chunks = [(chunk, 1 if batch.once else None) for chunk in microbatches]
+        once = [(chunk, 0) for chunk in microbatches if batch.once]
+        value = cached_backward(self.engine, self.loss, chunks, keep=batch.keep, once=once)
         self.set_learning_rate(learning_rate)
         self.engine.step()
         return value
-
-    def weights(self) -> dict[str, Tensor]:
-        model = self.engine.module.model
-        with deepspeed.zero.GatheredParameters(list(model.parameters())):
-            return {name: x.to("cpu", copy=True) for name, x in model.state_dict().items()}
 
 
 class Stage(nn.Module):
@@ -131,6 +181,7 @@ class PipelineEngine(_DeepSpeedEngine):
             loss_fn=self.pipeline_loss,
         )
         (self.stage,) = module.forward_funcs
+        self.model = self.stage.model
         self.initialize(module, rows_per_call=config.batch.microbatch)
         self.replica = self.engine.grid.get_data_parallel_rank()
         self.pipeline_group = self.engine.grid.get_pipe_parallel_group()
@@ -142,6 +193,3 @@ class PipelineEngine(_DeepSpeedEngine):
             pairs.append((tensors, labels(self.config, microbatch)))
         self.set_learning_rate(learning_rate)
         return self.pipeline_loss.train_batch(self.engine, iter(pairs))
-
-    def weights(self) -> dict[str, Tensor]:
-        return self.stage.model.state_dict()

@@ -17,11 +17,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from mpcl.integrations.megatron import global_batch_schedule, microbatch_loss_func
+from mpcl.comm import all_sum, resolve
+from mpcl.integrations.megatron import global_batch_schedule, microbatch_loss_func, runs_tower
+from mpcl.integrations.megatron.mixed_dtypes import repair_distributed_optimizer
 from mpcl.train import apex
-from mpcl.train.checkpoint import write_tensors
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
+from mpcl.train.engines import adam as adam_state
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model, ScaleHead
@@ -43,7 +45,8 @@ class Stage(nn.Module):
         (self.received,) = tensors
 
     def forward(self, microbatch: Batch) -> Any:
-        return self.model(microbatch if self.pre_process else self.received)
+        only = None if runs_tower(0) and runs_tower(1) else int(runs_tower(1))
+        return self.model(microbatch if self.pre_process else self.received, only)
 
 
 class MegatronEngine:
@@ -65,18 +68,24 @@ class MegatronEngine:
         schedule_config = TransformerConfig(
             num_layers=stages,
             num_attention_heads=1,
-            hidden_size=self.model.packed_shape[-1],
+            hidden_size=1,
             pipeline_model_parallel_size=stages,
             pipeline_dtype=dtype,
             params_dtype=dtype,
             bf16=bf16,
             finalize_model_grads_func=finalize_model_grads,
         )
-        self.ddp = DistributedDataParallel(
-            schedule_config,
-            DistributedDataParallelConfig(grad_reduce_in_fp32=True),
-            Stage(self.model, schedule_config),
+        schedule_config.variable_seq_lengths = config.batch.once  # the towers then travel apart
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            overlap_grad_reduce=config.engine.overlap_grad_reduce,
+            use_distributed_optimizer=config.engine.distributed_optimizer,
         )
+        self.ddp = DistributedDataParallel(
+            schedule_config, ddp_config, Stage(self.model, schedule_config)
+        )
+        if ddp_config.overlap_grad_reduce:
+            schedule_config.no_sync_func = self.ddp.no_sync
         optimizer_config = OptimizerConfig(
             lr=adam.lr,
             weight_decay=adam.weight_decay,
@@ -86,12 +95,17 @@ class MegatronEngine:
             clip_grad=adam.clip,
             params_dtype=dtype,
             bf16=bf16,
+            use_distributed_optimizer=ddp_config.use_distributed_optimizer,
         )
+        repair_distributed_optimizer()
         self.optimizer = get_megatron_optimizer(optimizer_config, [self.ddp])
+        (self._inner,) = self.optimizer.chained_optimizers
 
         self.loss_func: Callable[[dict[str, Any]], Any]
         if config.batch.negatives == "batch":
-            self.forward_backward = global_batch_schedule(loss, keep=config.batch.keep)
+            self.forward_backward = global_batch_schedule(
+                loss, keep=config.batch.keep, once="split" if config.batch.once else 0
+            )
             self.loss_func = lambda arguments: arguments
         else:
             self.forward_backward = get_forward_backward_func()
@@ -105,8 +119,8 @@ class MegatronEngine:
             data_iterator=iter(microbatches),
             model=self.ddp,
             num_microbatches=len(microbatches),
-            seq_length=self.model.packed_shape[0],
-            micro_batch_size=self.model.packed_shape[1],
+            seq_length=self.model.packing().seq_length,
+            micro_batch_size=self.model.packing().micro_batch_size,
             forward_only=False,
         )
         for group in self.optimizer.param_groups:  # as Megatron's scheduler would
@@ -123,12 +137,37 @@ class MegatronEngine:
     def weights(self) -> dict[str, Tensor]:
         return self.model.state_dict()
 
-    def save(self, folder: Path) -> None:
-        if self.replica == 0:  # the other replicas hold the same
-            state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-            write_tensors(state, folder / f"stage-{self.stage}.pt")
+    def set_weights(self, weights: dict[str, Tensor]) -> None:
+        self.model.load_state_dict(weights)
 
-    def load(self, folder: Path) -> None:
+    def start_optimizer(self, step: int) -> None:
+        adam_state.start(self._inner.optimizer, step)
+
+    def gather(self, parameter: Tensor, kind: str) -> Tensor:
+        whole = torch.zeros(parameter.numel(), device=self.device)
+        for span, own in self._own_part(parameter, kind):
+            whole[span] = own
+        if self.config.engine.distributed_optimizer:
+            all_sum(resolve(parallel_state.get_data_parallel_group()), whole)
+        return whole.view(parameter.shape)
+
+    def scatter(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
+        for span, own in self._own_part(parameter, kind):
+            own.copy_(whole.flatten()[span])
+
+    def _own_part(self, parameter: Tensor, kind: str) -> Iterator[tuple[slice, Tensor]]:
+        """The span of the flattened parameter that this rank updates, if any, and its state."""
+        inner, span, master = self._inner, slice(None), getattr(parameter, "main_param", parameter)
+        if self.config.engine.distributed_optimizer:
+            if parameter not in inner.model_param_group_index_map:
+                return
+            group, index = inner.model_param_group_index_map[parameter]
+            master = inner.optimizer.param_groups[group]["params"][index]
+            owned = inner._get_model_param_range_map(parameter)["param"]
+            span = slice(owned.start, owned.end)
+        yield span, adam_state.state_of(inner.optimizer, master, kind).view(-1)
+
+    def load_format_1(self, folder: Path) -> None:
         state = torch.load(folder / f"stage-{self.stage}.pt", map_location="cpu", weights_only=True)
         self.model.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])

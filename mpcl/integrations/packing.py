@@ -1,4 +1,4 @@
-"""Several towers' activations as the one tensor that Megatron's stages exchange."""
+"""Several towers' activations as the one tensor that pipeline stages exchange."""
 
 import math
 from collections.abc import Sequence

@@ -1,0 +1,83 @@
+"""What a job should cost in memory and arithmetic, from its config alone."""
+
+import math
+
+import torch
+
+from mpcl.cache.keep import limits
+from mpcl.train.config import Config
+from mpcl.train.data.order import PIECES_PER_WORKER
+from mpcl.train.data.tasks import RECIPES
+from mpcl.train.model import Model, hidden_shapes
+
+_RANKS_PER_HOST = 8
+# What a block saves for backward, in widths for each token: 4 in the norms and their results, 4
+# in attention, 8 in the MLP.
+_SAVED_WIDTHS = 16
+
+
+def estimate(config: Config) -> dict[str, str]:
+    """Lines by their label. Left out: the allocator's slack, buckets and the loss's tiles."""
+    if config.model.pretrained:
+        return {"host": _host(config, 0) + ", and the encoder in float32 for each"}
+    engine, lines, total, flops, again = config.engine, {}, 0, 0.0, 0.0
+    for stage in range(engine.stages):
+        with torch.device("meta"):
+            count = sum(x.numel() for x in Model(config, stage, engine.stages).parameters())
+        sizes, works = _one_microbatch(config, stage)
+        replayed = slice(1 if config.batch.once else 0, None)
+        size, most = max(1, sum(sizes[replayed])), limits(config.batch.keep)
+        kept = int(min(config.microbatches, most[0], most[1] / size))
+        # In a pipeline, a stage holds the graphs of as many microbatches as stages follow it.
+        running = min(config.microbatches, engine.stages - stage) * max(sizes[0], size)
+        activations = kept * size + running * (kept < config.microbatches or config.batch.once)
+        state = count * _bytes_per_parameter(config)
+        lines[f"memory {stage}"] = (
+            f"about {_size(state + activations)} a rank: {_size(state)} for {count:,} parameters, "
+            f"{_size(activations)} of activations; keeps {kept} of {config.microbatches}"
+        )
+        total += count
+        flops += 3 * sum(works)
+        if config.batch.negatives == "batch":
+            again += sum(works[replayed]) * (1 - kept / config.microbatches)
+    step = (flops + again) * config.batch.size / config.batch.microbatch
+    return lines | {
+        "host": _host(config, 4 * total),
+        "cost": f"about {step:.2g} FLOPs a step, {1 + again / (flops or 1):.2f}× plain accumulation",
+    }
+
+
+def _one_microbatch(config: Config, stage: int) -> tuple[list[int], list[int]]:
+    """For each view, the bytes that this stage's blocks save, and their FLOPs forward."""
+    sizes, works = [], []
+    for name, (sequences, tokens, width) in hidden_shapes(config):
+        depth = config.towers[name].depth
+        blocks = sum(index * config.engine.stages // depth == stage for index in range(depth))
+        values = blocks * sequences * tokens * width
+        sizes.append(values * _SAVED_WIDTHS * (2 if config.engine.precision == "bf16" else 4))
+        works.append(values * (24 * width + 4 * tokens))
+    return sizes, works
+
+
+def _bytes_per_parameter(config: Config) -> float:
+    engine, is_bf16 = config.engine, config.engine.precision == "bf16"
+    weight = 2 if is_bf16 else 4
+    gradient = weight if engine.name == "zero" else 4
+    stage = int(engine.distributed_optimizer) if engine.name == "megatron" else engine.zero_stage
+    parts = [12 if is_bf16 else 8, gradient, weight]  # in the order in which ZeRO shards them
+    return sum(parts[:stage]) / engine.replicas + sum(parts[stage:])
+
+
+def _host(config: Config, copy_for_evaluation: int) -> str:
+    data, ranks = config.data, min(config.engine.ranks, _RANKS_PER_HOST)
+    batch = config.local_rows * RECIPES[config.task](data, None).row_bytes
+    ahead = min(data.prefetch, PIECES_PER_WORKER * data.workers * batch)
+    readers = min(ranks, config.engine.replicas)
+    total = readers * (2 * batch + ahead) + ranks * copy_for_evaluation
+    return (
+        f"about {_size(total)} for {ranks} rank(s), of which {_size(readers * ahead)} is prefetched"
+    )
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{math.ceil(size / 2**20)} MiB"

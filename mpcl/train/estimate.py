@@ -27,7 +27,8 @@ def estimate(config: Config) -> dict[str, str]:
         sizes, works = _one_microbatch(config, stage)
         replayed = slice(1 if config.batch.once else 0, None)
         size, most = max(1, sum(sizes[replayed])), limits(config.batch.keep)
-        kept = int(min(config.microbatches, most[0], most[1] / size))
+        kept = int(min(config.microbatches, most.graphs, most.bytes / size))
+        kept = 1 if config.microbatches == engine.stages == 1 else kept
         # In a pipeline, a stage holds the graphs of as many microbatches as stages follow it.
         running = min(config.microbatches, engine.stages - stage) * max(sizes[0], size)
         activations = kept * size + running * (kept < config.microbatches or config.batch.once)
@@ -41,9 +42,10 @@ def estimate(config: Config) -> dict[str, str]:
         if config.batch.negatives == "batch":
             again += sum(works[replayed]) * (1 - kept / config.microbatches)
     step = (flops + again) * config.batch.size / config.batch.microbatch
+    ratio = 1 + again / (flops or 1)
     return lines | {
         "host": _host(config, 4 * total),
-        "cost": f"about {step:.2g} FLOPs a step, {1 + again / (flops or 1):.2f}× plain accumulation",
+        "cost": f"about {step:.2g} FLOPs a step, {ratio:.2f}× plain accumulation",
     }
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import psutil
 
-# A job that saved and stopped early exits as one that SIGTERM ended, so no script takes it for done.
+# A job that stopped early exits as if SIGTERM had ended it, so that no script takes it for done.
 STOPPED = 128 + signal.SIGTERM
 
 

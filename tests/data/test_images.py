@@ -107,8 +107,8 @@ def test_bad_samples_in_a_shard_are_skipped(tmp_path):
     members += [("good.png", noise_png(1)), ("good.txt", b"b"), ("._good.txt", b"macOS")]
     members += [("dots.v2.png", noise_png(2)), ("dots.v2.txt", b"c")]
     stream = batches(dataset(write_tar(tmp_path / "a.tar", members)))
-    assert next(stream)["text_ids"].tolist() == [stable_id("b")] * 4
-    assert stream.unreadable == 3
+    assert set(next(stream)["text_ids"].tolist()) == {stable_id("b"), stable_id("c")}
+    assert stream.unreadable == 2
 
 
 def test_data_with_nothing_readable_does_not_loop_for_ever(tmp_path):

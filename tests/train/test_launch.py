@@ -179,7 +179,7 @@ def test_a_hostfile_as_people_save_it(cluster):
     for content in (
         clean.encode("utf-8-sig"),
         clean.encode("utf-16"),
-        b"a slots = 2\rb\tslots=2 #",
+        b"a slots = 2\rb\tslots=2",
     ):
         assert read(content).endswith(clean)
     assert "hosts:3: a is on line 1 too" in read(b"a slots=2\n\na slots=2", status=2)

@@ -50,7 +50,8 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
 
     yield torch.cuda, "current_device", lambda: _CPU
     for name in ("synchronize", "set_device", "empty_cache"):
-        yield torch.cuda, name, ignore
+        # Each its own function: torch.compile's table of rules refuses one under two names.
+        yield torch.cuda, name, lambda *_, **__: None
     yield torch.cuda, "is_current_stream_capturing", lambda: False
     yield torch.cuda, "stream", lambda _: nullcontext()
     for name in ("Stream", "current_stream", "default_stream", "Event"):

@@ -117,7 +117,7 @@ class ContrastiveTrainer(WindowTrainer):
     def _set_signature_columns_if_needed(self) -> None:
         if self._signature_columns is None:
             super()._set_signature_columns_if_needed()
-            self._signature_columns += self._loss_keys
+            self._signature_columns = [*(self._signature_columns or ()), *self._loss_keys]
 
     def _save_rng_state(self, output_dir: str) -> None:
         """Every checkpoint that can resume calls this, and every resume `_load_rng_state`."""

@@ -32,6 +32,7 @@ _REFUSALS = (AssertionError, TypeError, ValueError, DeepSpeedConfigError, ZeRORu
 
 class _DeepSpeedEngine:
     model: Model
+    _is_linked = False
 
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
         self.config, self.loss, self.device = config, loss, device
@@ -89,14 +90,22 @@ class _DeepSpeedEngine:
         outer = self.engine.optimizer
         self.engine.global_steps = step
         adam_state.start(self._adam, step, getattr(outer, "fp32_partitioned_groups_flat", None))
-        if hasattr(outer, "_lazy_init_hp_params_optimizer_state"):
+        self._link_state()
+
+    def _link_state(self) -> None:
+        """ZeRO 1 and 2 link parameters to their moments once, when only one group has any."""
+        outer = self.engine.optimizer
+        if not self._is_linked and hasattr(outer, "_lazy_init_hp_params_optimizer_state"):
+            outer._hp_optimizer_states_linked = False
             outer._lazy_init_hp_params_optimizer_state()
+        self._is_linked = True
 
     def gather(self, parameter: Tensor, kind: str) -> Tensor:
         if not _is_partitioned(parameter):
             return self._unpartitioned(parameter, kind)
         if kind == "weight":
             return safe_get_full_fp32_param(parameter)
+        self._link_state()
         return safe_get_full_optimizer_state(parameter, kind)
 
     def scatter(self, parameter: Tensor, kind: str, whole: Tensor) -> None:

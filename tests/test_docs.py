@@ -33,10 +33,15 @@ def test_no_page_holds_a_placeholder():
     assert not [page for page in PAGES if re.search(r"@@\w|TODO", (ROOT / page).read_text())]
 
 
-def test_every_link_to_a_file_leads_to_one():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text()):
-            assert ((ROOT / page).parent / target).exists(), f"{page} links to {target}"
+def test_every_link_leads_to_a_file_and_its_heading():
+    for page in (ROOT / name for name in PAGES):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page} links to {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, f"{page} links to {name}#{anchor}"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def test_the_commands_name_real_targets_and_extras():
 
 
 def test_the_megatron_lines_train_in_the_complete_script(tmp_path):
-    script = blocks("docs/megatron.md")[0].code
+    (script,) = (x.code for x in blocks("docs/megatron.md") if x.language == "python")
     own_schedule = next(line for line in script.splitlines() if "forward_backward = " in line)
     script = script.replace(own_schedule, "").replace(
         "torch.distributed.init", MEGATRON.code + "torch.distributed.init"

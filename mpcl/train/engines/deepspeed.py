@@ -14,6 +14,8 @@ from deepspeed.utils import (
     safe_get_full_optimizer_state,
     safe_set_full_fp32_param,
     safe_set_full_optimizer_state,
+    safe_set_local_fp32_param,
+    safe_set_local_optimizer_state,
 )
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -111,10 +113,16 @@ class _DeepSpeedEngine:
     def scatter(self, parameter: Tensor, kind: str, whole: Tensor) -> None:
         if not _is_partitioned(parameter):
             self._unpartitioned(parameter, kind).copy_(whole)
-        elif kind == "weight":
-            safe_set_full_fp32_param(parameter, whole.to(self.device))
+            return
+        set_weight, set_moment = safe_set_full_fp32_param, safe_set_full_optimizer_state
+        if hasattr(parameter, "ds_id"):
+            # At stage 3 those two fail on a parameter that does not divide over the ranks.
+            set_weight, set_moment = safe_set_local_fp32_param, safe_set_local_optimizer_state
+            whole = _own_partition(parameter, whole)
+        if kind == "weight":
+            set_weight(parameter, whole.to(self.device))
         else:
-            safe_set_full_optimizer_state(parameter, whole.to(self.device), kind)
+            set_moment(parameter, whole.to(self.device), kind)
 
     def _unpartitioned(self, parameter: Tensor, kind: str) -> Tensor:
         """At stage 0 a group's masters are its parameters, copies of them, or one flat copy."""
@@ -133,6 +141,12 @@ class _DeepSpeedEngine:
 
 def _is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
+def _own_partition(parameter: Any, whole: Tensor) -> Tensor:
+    size, rank = parameter.ds_tensor.numel(), dist.get_rank(parameter.ds_process_group)
+    own = whole.flatten()[rank * size :][:size]
+    return nn.functional.pad(own, (0, size - len(own)))
 
 
 class WholeModel(nn.Module):

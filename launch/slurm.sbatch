@@ -28,7 +28,10 @@ trap 'touch "$MPCL_STOP_FILE"' USR1
 trap : TERM
 printf '%s\n' "$hosts" >"$hostfile"
 
-srun --kill-on-bad-exit bash -c 'NODE_RANK=$SLURM_NODEID exec "$@"' node \
+# SIGTERM ends the runner at once, and Slurm kills what a task leaves behind. So the task lasts as
+# long as `cat`, which ends when the last rank has closed its output.
+task='trap : TERM; NODE_RANK=$SLURM_NODEID "$@" | (trap "" TERM; exec cat)'
+srun --kill-on-bad-exit bash -o pipefail -c "$task" node \
   "${LAUNCH_DIR:-launch}/multi_node.sh" "$hostfile" "$@" &
 nodes=$!
 # A signal ends a wait early.

@@ -69,24 +69,25 @@ def _start_ranks(count: int, argv: Sequence[str]) -> int:
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     rank = [*restore, sys.executable, "-u", "-m", "mpcl", "train", *argv]
     process = subprocess.Popen([*runner, *rank], env=environment)
-    asked = False
+    asked: list[psutil.Process] = []
 
     def ask_to_stop(*_: object) -> None:
         """Straight to the ranks: their launcher would allow them only 30 seconds to save."""
-        nonlocal asked
         launchers = psutil.Process(process.pid).children()
         ranks = [rank for launcher in launchers for rank in launcher.children()]
         if asked or len(ranks) < count:
             sys.exit(STOPPED)
-        asked = True
+        asked.extend(ranks)
         for rank in ranks:
             rank.terminate()
 
     before = signal.signal(signal.SIGTERM, ask_to_stop)
     try:
         status = process.wait()
+        if asked and status == -signal.SIGTERM:  # it reached the runner too, which does not wait
+            psutil.wait_procs(asked)
         # The runner reports a rank that the signal ended as 256 - 15.
-        return STOPPED if asked and status == 256 - signal.SIGTERM else status
+        return STOPPED if asked and status % 256 == 256 - signal.SIGTERM else status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     finally:

@@ -20,13 +20,12 @@ from torch import Tensor, nn
 
 from mpcl.train.config import Config
 from mpcl.train.data import TrainingBatches
-from mpcl.train.engines import Engine
-from mpcl.train.engines.adam import MOMENTS
+from mpcl.train.engines import Engine, adam
 from mpcl.train.errors import JobError
 from mpcl.train.manifest import Manifest, damaged, read_manifest, write_manifest
 from mpcl.train.ranks import from_every_rank, together
 
-_KINDS = ("weight", *MOMENTS)
+_KINDS = ("weight", *adam.MOMENTS)
 _UNREADABLE = (OSError, EOFError, RuntimeError, AssertionError, pickle.UnpicklingError)
 
 
@@ -66,10 +65,12 @@ class Checkpoints:
                 for leftover in self.root.glob("step-*.partial"):
                     shutil.rmtree(leftover)
                 partial.mkdir(parents=True)
+        adam_steps = max(from_every_rank(adam.steps(self.engine.adam)))  # a shard may be empty
         with together():
             if not partial.is_dir():
                 raise JobError(f"{partial} is not visible: output must be shared by all nodes")
             state = {
+                "adam_steps": adam_steps,
                 "loss": self.loss.state_dict(),
                 "data": self.batches and self.batches.state_dict(),
                 "random": [generator.get_state() for generator in self.generators],
@@ -109,7 +110,7 @@ class Checkpoints:
 
     def _load_tensors(self, saved: Manifest) -> None:
         engine, learned = self.engine, self._learned()
-        engine.start_optimizer(saved.step)
+        engine.start_optimizer(_rank_state(saved, 0)["adam_steps"])
         tensors = {
             name: torch.empty(x.shape, dtype=torch.float32 if name in learned else x.dtype)
             for name, x in engine.weights().items()
@@ -123,26 +124,23 @@ class Checkpoints:
                 engine.scatter(parameter, kind, tensors[name])
 
     def _load_rank_state(self, saved: Manifest) -> None:
-        def state_of(rank: int) -> dict[str, Any]:
-            return torch.load(saved.folder / f"rank-{rank}.pt", "cpu", weights_only=True)
-
         now, ranks = self.config.engine, saved.settings["engine.ranks"]
         replicas = ranks // saved.settings["engine.stages"]
         try:  # the last rank is on the last stage, whose ranks all hold the same
-            self.loss.load_state_dict(state_of(ranks - 1)["loss"])
+            self.loss.load_state_dict(_rank_state(saved, ranks - 1)["loss"])
         except ValueError as error:
             raise JobError(
-                f"{saved.folder} does not fit loss.options: {error} Restore them to resume, or "
-                "set output to a new folder"
+                f"{saved.folder} does not fit loss.options: {str(error).partition('. ')[0]}. "
+                "Restore them to resume, or set output to a new folder"
             ) from None
         if self.batches is not None:
             self.batches.load_state_dict(
-                state_of(self.engine.replica)["data"]
+                _rank_state(saved, self.engine.replica)["data"]
                 if replicas == now.replicas
-                else state_of(0)["data"] | {"skipped": {}, "rows_read": 0}
+                else _rank_state(saved, 0)["data"] | {"skipped": {}, "rows_read": 0}
             )
         if (ranks, replicas) == (now.ranks, now.replicas):
-            states = state_of(dist.get_rank())["random"]
+            states = _rank_state(saved, dist.get_rank())["random"]
             for generator, state in zip(self.generators, states, strict=False):
                 generator.set_state(state)
 
@@ -172,6 +170,10 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _rank_state(saved: Manifest, rank: int) -> dict[str, Any]:
+    return torch.load(saved.folder / f"rank-{rank}.pt", "cpu", weights_only=True)
 
 
 def _complete(root: Path) -> list[Path]:

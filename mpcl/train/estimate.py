@@ -8,7 +8,9 @@ from mpcl.cache.keep import limits
 from mpcl.train.config import Config
 from mpcl.train.data.order import PIECES_PER_WORKER
 from mpcl.train.data.tasks import RECIPES
+from mpcl.train.errors import JobError
 from mpcl.train.model import Model, hidden_shapes
+from mpcl.train.pretrained import encoder_config
 
 _RANKS_PER_HOST = 8
 # What a block saves for backward, in widths for each token: 4 in the norms and their results, 4
@@ -19,7 +21,13 @@ _SAVED_WIDTHS = 16
 def estimate(config: Config) -> dict[str, str]:
     """Lines by their label. Left out: the allocator's slack, buckets and the loss's tiles."""
     if config.model.pretrained:
-        return {"host": _host(config, 0) + ", and the encoder in float32 for each"}
+        try:
+            config = _with_a_like_tower(config)
+        except (JobError, AttributeError):
+            return {
+                "memory": f"unknown: the sizes of {config.model.pretrained} could not be read",
+                "host": _host(config, 0) + ", and the encoder in float32 for each",
+            }
     engine, lines, total, flops, again = config.engine, {}, 0, 0.0, 0.0
     for stage in range(engine.stages):
         with torch.device("meta"):
@@ -47,6 +55,15 @@ def estimate(config: Config) -> dict[str, str]:
         "host": _host(config, 4 * total),
         "cost": f"about {step:.2g} FLOPs a step, {ratio:.2f}× plain accumulation",
     }
+
+
+def _with_a_like_tower(config: Config) -> Config:
+    """The trainer's own text tower, at the sizes of the pretrained encoder."""
+    config, sizes = config.model_copy(deep=True), encoder_config(config.model.pretrained)
+    text, config.model.pretrained = config.model.text, None
+    text.width, text.depth, text.heads = sizes.hidden_size, sizes.num_hidden_layers, 1
+    text.vocab_size = sizes.vocab_size
+    return config
 
 
 def _one_microbatch(config: Config, stage: int) -> tuple[list[int], list[int]]:

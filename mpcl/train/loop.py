@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 
@@ -23,12 +24,12 @@ from mpcl.train.export import export_model
 from mpcl.train.layout import describe
 from mpcl.train.loss import build_loss, label_columns
 from mpcl.train.manifest import Manifest
-from mpcl.train.metrics import Metrics
+from mpcl.train.metrics import Metrics, read_metrics
 from mpcl.train.model import Model
 from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
 from mpcl.train.pretrained import build_tokenizer, own_pooling
 from mpcl.train.ranks import from_every_rank, joined, together
-from mpcl.train.stopping import STOPPED, stop_requests
+from mpcl.train.stopping import STOPPED, stop_requests, watch_runner
 
 
 def train(config: Config) -> int:
@@ -36,8 +37,9 @@ def train(config: Config) -> int:
     logger = logging.getLogger("mpcl")
     logger.setLevel(logging.INFO)  # for what the first step kept
     logger.propagate = False
+    runner_has_ended = watch_runner()  # before the start-up, which can take minutes
     with joined(config.engine) as device, ExitStack() as cleanup, logging_redirect_tqdm([logger]):
-        return Job(config, device, cleanup).run()
+        return Job(config, device, cleanup).run(runner_has_ended)
 
 
 class Job:
@@ -58,12 +60,13 @@ class Job:
             self.loss = build_loss(config).to(device)
             # Evaluation and export use a plain copy, so they are the same for every engine.
             self.whole_model = Model(config).eval()
+            shares_cut = self.data.shares_cut() if dist.get_rank() == 0 else {}
         if self.data.size is not None:
             self.say(f"data     {self.data.size:,} training records")
-        for setting, share in self.data.shares_cut().items() if dist.get_rank() == 0 else ():
+        for setting, share in shares_cut.items():
             if share:
                 length = getattr(config.data, setting)
-                self.say(f"cut      {share:.1%} of a sample's texts, at data.{setting}={length}")
+                self.say(f"cut      {share:.1%} of the texts checked, at data.{setting}={length}")
         self.engine = cleanup.enter_context(open_engine(config, self.loss, device))
         self.batches: TrainingBatches | None = None
         if dist.get_rank() < config.engine.replicas:  # only the first stage reads data
@@ -76,7 +79,7 @@ class Job:
             )
             cleanup.enter_context(closing(self.batches))
 
-        # With the step, so that a job which resumes in another layout draws no masks again.
+        # Another layout cannot restore the generators, and must not repeat step 1's dropout.
         torch.manual_seed((config.seed + self.done) * config.engine.ranks + dist.get_rank())
         self.checkpoints = Checkpoints(config, self.engine, device, self.loss, self.batches)
         if saved:
@@ -92,20 +95,21 @@ class Job:
                 metrics = Metrics(output, self.done, config.steps)
                 self.metrics = cleanup.enter_context(closing(metrics))
 
-    def run(self) -> int:
+    def run(self, runner_has_ended: Callable[[], bool]) -> int:
         config = self.config
         # A job that saves nothing has nothing to wait for, and a signal ends it at once.
-        with stop_requests() if config.save_every else nullcontext(lambda: False) as requested:
+        never = nullcontext(lambda: False)
+        with stop_requests(runner_has_ended) if config.save_every else never as requested:
             self.is_asked_to_stop = requested
-            if self.done == 0:
-                self.evaluate(0)
+            if self.done == 0 or self.owes_evaluation():
+                self.evaluate(self.done)
             for step in range(self.done + 1, config.steps + 1):
                 is_last = step == config.steps
                 stops = self.step(step) and not is_last
                 saves = config.save_every and (is_last or stops or step % config.save_every == 0)
                 if saves or is_last:
                     self.check_weights(step)
-                # Before the save: a job that resumes from this step will not come back to it.
+                # A job that must stop leaves its evaluation to the one that resumes.
                 if is_last or (config.eval_every and step % config.eval_every == 0 and not stops):
                     self.evaluate(step)
                 if saves:
@@ -115,6 +119,14 @@ class Job:
                     return STOPPED
             self.finish()
         return 0
+
+    def owes_evaluation(self) -> bool:
+        every, output = self.config.eval_every, Path(self.config.output)
+        if not every or self.done % every:
+            return False
+        with together():
+            lines = read_metrics(output, "eval") if self.metrics else []
+        return not any(from_every_rank(any(line["step"] == self.done for line in lines)))
 
     def next_batch(self) -> Batch:
         """Later stages get only the loss's labels, from the first: they decode nothing."""
@@ -205,8 +217,10 @@ def _settled(config: Config, saved: Manifest | None) -> Config:
     if config.model.pretrained and "pooling" not in config.model.model_fields_set:
         pooling = saved.settings["model.pooling"] if saved else own_pooling(config.model.pretrained)
         config.model.pooling = pooling
-    if saved and saved.format == 1:  # it holds the state of Megatron's plain optimizer
+    if saved and saved.format == 1 and config.engine.distributed_optimizer:
         config.engine.distributed_optimizer = False
+        if dist.get_rank() == 0:
+            print("engine.distributed_optimizer is off in this run: format 1 holds a plain one")
     return config
 
 

@@ -26,7 +26,7 @@ class PretrainedTower(nn.Module):
         self.pooling = config.model.pooling
         name = config.model.pretrained
         # For T5 and its kin, AutoModel would give a decoder too.
-        is_t5 = hasattr(_load("AutoConfig", name), "num_decoder_layers")
+        is_t5 = hasattr(encoder_config(name), "num_decoder_layers")
         kind = "AutoModelForTextEncoding" if is_t5 else "AutoModel"
         self.encoder = _load(kind, name, dtype="float32").train()
         positions = _positions(self.encoder)
@@ -71,6 +71,10 @@ def build_tokenizer(config: ModelConfig) -> Tokenizer:
             f"{config.text.tokenizer} has {size} tokens: set model.text.vocab_size={size}"
         )
     return tokenizer
+
+
+def encoder_config(name: str | None) -> Any:
+    return _load("AutoConfig", name)
 
 
 def own_pooling(name: str) -> Any:

@@ -126,6 +126,13 @@ def test_captions_of_several_lines(run, row, path):
 def test_a_joined_table_is_read_by_its_own_header(run):
     records = run("a.tsv", "filepath\ttitle\tw\na.jpg\tx\t1\nfilepath\tw\ttitle\nb.jpg\t2\ty\n")
     assert [record["title"] for record in records] == ["x", "y"]
+    assert len(run("a.tsv", "filepath\ttitle\tthumb.jpg\na.jpg\tx\tu\n" * 2)) == 2
+
+
+def test_utf_16_without_a_mark_whatever_it_begins_with(run):
+    for first, given in [("编号图片名称说明文字", []), (" " * 8 + "n", ["encoding=utf-16-le"])]:
+        content = f"{first}\tfilepath\ttitle\n1\ta.jpg\tx\n".encode("utf-16-le")
+        assert run("a.tsv", content, *given) == [{"filepath": "a.jpg", "title": "x"}]
 
 
 def test_table_settings(run):
@@ -251,6 +258,9 @@ def test_shards_that_training_could_not_use_are_read_or_named(run, tmp_path):
     members = [("s0.input.png", image), ("s0.output.txt", b"x"), ("s1.png", image)]
     write_tar(tmp_path / "a.tar", [*members, ("s1.json", b'{"caption": ["y", "z"]}')])
     assert [record["title"] for record in run("a.tar")] == ["x", "y"] and not run.warning
+    beside = [("s.json", b'{"caption": "y"}'), ("s.a.json", b"{}"), ("s.ocr.txt", b"x")]
+    write_tar(tmp_path / "a.tar", [("s.png", image), *beside, ("s.de.txt", b"z")])
+    assert [record["title"] for record in run("a.tar")] == ["y"] and not run.warning
     write_tar(tmp_path / "a.tar", [("0.png", image), ("1.png", image), ("0.txt", b"x")])
     assert "tar --sort=name" in run("a.tar")
 

@@ -18,6 +18,7 @@ from mpcl.train import checkpoint
 from mpcl.train.config_file import load_config
 from mpcl.train.export import load_model
 from mpcl.train.loop import Job
+from mpcl.train.metrics import read_metrics
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import rank_outcomes
 from tests.train.jobs import ENGINES, SHARDED, TINY, attempt, losses, refusals, run_command, train
@@ -127,12 +128,14 @@ def test_a_job_resumes_in_another_layout(tmp_path, saved, others):
         assert_equal(losses(output), losses(tmp_path / "first")[2:], 1e-5, str(other))
 
 
-def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path):
-    overrides = [*layout("megatron", 4, 2, *SHARDED), *STATEFUL, "engine.precision=bf16"]
+@pytest.mark.parametrize("engine", [("megatron", 4, 2, *SHARDED), ("zero", 1)], ids=lambda x: x[0])
+def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, engine):
+    overrides, ranks = [*layout(*engine), *STATEFUL, "engine.precision=bf16"], engine[1]
+    overrides += ["data.eval=emoji:eval", "data.eval_records=8", "eval_every=3"]
 
     def signal_in_step_3(rank):
         def step(job, number, step=Job.step):
-            if (rank, number) == (2, 3):
+            if (rank, number) == (ranks // 2, 3):
                 os.kill(os.getpid(), signal.SIGUSR1)
             return step(job, number)
 
@@ -140,10 +143,11 @@ def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path):
 
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     train(whole, *overrides)
-    assert [x for x, _ in attempt(stopped, *overrides, prepare=signal_in_step_3)] == [143] * 4
+    assert {status for status, _ in attempt(stopped, *overrides, prepare=signal_in_step_3)} == {143}
     assert folders(stopped) == ["step-00000003"]
     train(stopped, *overrides)
     assert (exported(stopped), losses(stopped)) == (exported(whole), losses(whole))
+    assert [line["step"] for line in read_metrics(stopped, "eval")] == [0, 3, 6]
 
 
 def kill_anywhere(victim, fraction):

@@ -208,10 +208,10 @@ def test_the_environment_file_reaches_the_job_unchanged(cluster):
 
 
 def test_the_slurm_script_starts_each_node(cluster):
-    """With stand-ins for Slurm's two commands; docs/launch.md says what met the real ones."""
+    """With stand-ins for Slurm's two commands."""
     stand_ins = {
         "scontrol": """[ $1 = show ] && printf 'node-%s\\n' 1 2 3 4 || echo "$@" """,
-        "srun": 'shift; SLURM_NODEID=3 exec "$@"',
+        "srun": 'shift; SCRIPT=$PPID SLURM_NODEID=3 "$@"; s=$?; [ -e saved ] && ls saved; exit $s',
         "multi_node.sh": 'cat "$1"; shift; printf "%s\\n" "$NODE_RANK" "$MASTER_PORT" "$@"',
     }
     for name, body in stand_ins.items():
@@ -225,8 +225,15 @@ def test_the_slurm_script_starts_each_node(cluster):
     hosts = [f"node-{i} slots=8" for i in (1, 2, 3, 4)]
     assert printed.splitlines() == [*hosts, "3", "23456", AWKWARD]
 
-    warn_and_wait = 'kill -USR1 $PPID; until [ -e "$MPCL_STOP_FILE" ]; do sleep 0.1; done; exit 143'
+    warn_and_wait = (
+        'kill -USR1 $SCRIPT; until [ -e "$MPCL_STOP_FILE" ]; do sleep 0.1; done; exit 143'
+    )
     (cluster / "multi_node.sh").write_text(f"#!/bin/sh\nsleep 0.2; {warn_and_wait}\n")
     script = ROOT / "launch/slurm.sbatch"
     printed = run(script, TINY, cwd=cluster, status=143, PATH=path, LAUNCH_DIR=cluster, **slurm)
     assert printed == "requeue 123456\n" and not list(cluster.glob(".*"))
+
+    # SIGTERM reaches the task and the runner, and the task still waits for a rank that saves.
+    (cluster / "multi_node.sh").write_text("#!/bin/sh\n(sleep 0.5; touch saved) & kill $PPID $$\n")
+    printed = run(script, TINY, cwd=cluster, status=143, PATH=path, LAUNCH_DIR=cluster, **slurm)
+    assert printed.endswith("saved\n")

@@ -31,7 +31,7 @@ def test_own_pooling_cut_texts_and_the_export(tmp_path, make):
     job = ["engine.name=zero", "loss.name=retrieval", f"model.pretrained={source}", "steps=1"]
     job += [f"data.train={write_queries(tmp_path / 'queries.jsonl', 48)}", "data.text_length=9"]
     printed = train(output, *job, "data.query_prefix=query: ")
-    assert "33.3% of a sample's texts, at data.text_length=9" in printed and losses(output)
+    assert "33.3% of the texts checked, at data.text_length=9" in printed and losses(output)
 
     text, opened = "a question " * 20, SentenceTransformer(str(output / "encoder"), device="cpu")
     with torch.no_grad():

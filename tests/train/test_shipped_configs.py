@@ -8,7 +8,7 @@ import pytest
 import torch
 import webdataset
 from PIL import Image
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
@@ -24,16 +24,20 @@ every_config = pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.st
 
 @every_config
 def test_dry_run(path, capsys):
-    assert main([str(path), "--dry-run"]) == 0
-    config, printed = load_config(path), capsys.readouterr().out
+    config = load_config(path)
+    small = [f"model.pretrained={MINILM}"] * bool(config.model.pretrained)
+    assert main([str(path), *small, "--dry-run"]) == 0
+    printed = capsys.readouterr().out
     assert f"the loss sees {config.batch.size} rows at once" in printed
     assert "\nhost     about " in printed
-    if not config.model.pretrained:
-        with torch.device("meta"):
-            count = sum(x.numel() for x in Model(config).parameters())
-        shares = re.findall(r"for ([\d,]+) parameters", printed)
-        assert sum(int(share.replace(",", "")) for share in shares) == count
-        assert 1 <= float(re.search(r"([\d.]+)× plain accumulation", printed)[1]) <= 1.34
+    with torch.device("meta"):
+        model = (
+            AutoModel.from_config(AutoConfig.from_pretrained(MINILM)) if small else Model(config)
+        )
+    count = sum(x.numel() for x in model.parameters())
+    shares = sum(int(x.replace(",", "")) for x in re.findall(r"for ([\d,]+) parameters", printed))
+    assert shares == pytest.approx(count, rel=0.02 * len(small))
+    assert 1 <= float(re.search(r"([\d.]+)× plain accumulation", printed)[1]) <= 1.34
 
 
 def test_every_deepspeed_file_is_used():

@@ -106,8 +106,9 @@ def _query(fields: Any, location: str, needs_scores: bool) -> Query:
         raise ValueError(f"a passage of {keys[0]!r} has no text. Fill it in, or remove it.")
     if not (text := _text(_get(fields, query_key), query_key)):
         raise ValueError(f"{query_key!r} has no text. Fill it in, or remove the line.")
-    if (prompt := _get(fields, "prompt")) is not None:
-        prompt = _text(prompt, "prompt", strip=False)
+    # Other tools keep a chat under this key, which is no prefix.
+    prompt = _get(fields, "prompt")
+    prompt = _text(prompt, "prompt", strip=False) if isinstance(prompt, str) else None
     return Query(location, text, positives, negatives, good, bad, prompt)
 
 

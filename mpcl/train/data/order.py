@@ -97,7 +97,7 @@ class Order(ABC):
             return self.recipe.example(record, random)
         except UnreadableError as error:
             skipped[record.location] = str(error)
-        # Only the rank can judge a share. Here it only ends a search through nothing but failures.
+        # A share is checked by the rank, which counts the rows. The cap here ends a vain search.
         limit = self.recipe.config.max_unreadable
         if len(skipped) > (limit if isinstance(limit, int) else 100_000):
             raise too_many_unreadable(skipped, limit)

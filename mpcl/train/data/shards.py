@@ -5,7 +5,7 @@ import itertools
 import json
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,33 +78,33 @@ def _members(path: Path) -> Iterator[_File]:
 
 
 def _picture(path: Path, key: str, files: list[_File]) -> Picture:
-    flaws = []
-
-    def find(*suffixes: str) -> _File | None:
-        """`jpg` goes before `mask.png`. Of two that are equally good, neither is right."""
+    def find(*suffixes: str) -> list[_File]:
+        """`jpg` goes before `mask.png`."""
         plain = ([file for file in files if file.field == suffix] for suffix in suffixes)
         named = [file for file in files if file.field.rpartition(".")[2] in suffixes]
-        found = next(filter(None, plain), named)
-        if len(found) > 1:
-            first, second = (f"{key}.{file.field}" for file in found[:2])
-            flaws.append(
-                f"{first} and {second} are in one sample. Give each its own name before the dot"
-            )
-        return found[0] if found else None
+        return next(filter(None, plain), named)
 
-    image, caption, label = find(*SUFFIXES), find("txt"), find("cls")
-    if caption:
-        text = _decoded(caption.content)
-    else:
-        text = _caption(metadata.content) if (metadata := find("json")) else None
+    def only(suffix: str, read: Callable[[bytes], str | None]) -> str | None:
+        """Of two that are equally good, neither is right."""
+        return read(found[0].content) if len(found := find(suffix)) == 1 else None
+
+    fields, images, flaw = {file.field for file in files}, find(*SUFFIXES), None
+    if len(images) > 1:
+        first, second = (f"{key}.{file.field}" for file in images[:2])
+        flaw = f"{first} and {second} are in one sample. Give each its own name before the dot"
+    # `txt` goes before a caption in `json`, and that before `ocr.txt`.
+    text = only("json", _caption) if "json" in fields and "txt" not in fields else None
+    if text is None:
+        text = only("txt", _decoded) if find("txt") else only("json", _caption)
+    image = images[0] if images else None
     name = f"{key}.{image.field}" if image else key
     return Picture(
         f"{path}:{name}",
         name,
         text,
-        _decoded(label.content) if label else None,
+        only("cls", _decoded),
         content=image.content if image else b"",
-        flaw=flaws[0] if flaws else None,
+        flaw=flaw,
     )
 
 

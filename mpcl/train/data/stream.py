@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from mpcl.train.data.order import PIECES_PER_WORKER, Cursor, Order, Skipped, too_many_unreadable
+from mpcl.train.data.order import (
+    PIECES_PER_WORKER,
+    Cursor,
+    Order,
+    ShardOrder,
+    Skipped,
+    too_many_unreadable,
+)
 from mpcl.train.data.records import DataError
 from mpcl.train.data.tasks import Batch
 
@@ -121,6 +128,7 @@ class TrainingBatches(Iterator[Batch]):
             "position": [list(cursor) for cursor in self._position],
             "skipped": dict(self._skipped),
             "rows_read": self._rows_read,
+            "pieces": self._order.pieces,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -139,6 +147,8 @@ class TrainingBatches(Iterator[Batch]):
                 self._order.unit,
                 self._order.size,
             )
+        if isinstance(self._order, ShardOrder) and state.get("pieces", 1) != self._order.pieces:
+            logger.warning("data.prefetch now cuts batches otherwise, so they mix other records")
         self.close()
         self._position = self._order.resume(state["position"])
         self._skipped, self._rows_read = dict(state["skipped"]), state.get("rows_read", 0)

@@ -88,7 +88,8 @@ class Table(Indexed):
         )
 
     def _as_header(self, cells: list[str]) -> list[str] | None:
-        if any(map(_has_suffix, cells)):  # a quick way out for nearly every row
+        # A quick way out for nearly every row.
+        if any(map(_has_suffix, cells[self._columns[0] :][:1])):
             return None
         names = [_plain(cell) for cell in cells]
         return names if all(name in names for name in self._wanted) else None

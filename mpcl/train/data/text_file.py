@@ -108,7 +108,10 @@ def detect_encoding(head: bytes, otherwise: str = "utf-8") -> str:
     """The codec of a file with this start. A wrong guess fails on the line that shows it."""
     # The library weighs a mark against the text after it, and emoji can outweigh it.
     marked = [name for name in _ENCODINGS if head.startswith("\ufeff".encode(name))]
-    if not marked and b"\0" in head[:16]:
-        guess = from_bytes(head[:16], cp_isolation=_ENCODINGS[1:], threshold=math.inf).best()
+    is_open = codecs.lookup(otherwise).name in ("utf-8", "utf-16", "utf-32")
+    # Headers and JSON keys are mostly ASCII, so its first bytes tell a file's byte order best.
+    start = head[:16] if b"\0" in head[:16] else head
+    if not marked and is_open and start.count(0) > len(start) // 8:
+        guess = from_bytes(start, cp_isolation=_ENCODINGS[1:], threshold=math.inf).best()
         otherwise = guess.encoding if guess else otherwise
     return codecs.lookup(marked[-1] if marked else otherwise).name.removesuffix("-sig")

@@ -24,6 +24,8 @@ class Engine(Protocol):
     """This rank's place among the data-parallel ranks."""
     pipeline_group: Any
     """The ranks that together hold one copy of the model, or None if this rank does."""
+    adam: Any
+    """The innermost optimizer."""
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         """Take one optimizer step. The last stage, at least, returns the loss."""

@@ -19,6 +19,12 @@ def start(adam: Any, step: int, masters: Iterable[Tensor] | None = None) -> None
         group["step"] = step  # apex counts by group
 
 
+def steps(adam: Any) -> int:
+    """Not always the job's: DeepSpeed skips some, and at stage 0 in bf16 begins with one."""
+    counts = [state["step"] for state in adam.state.values() if "step" in state]
+    return int(max(counts or [group.get("step", 0) for group in adam.param_groups]))
+
+
 def state_of(adam: Any, master: Tensor, kind: str) -> Tensor:
     """A weight that never had a gradient has moments of zero."""
     if kind == "weight":

@@ -53,7 +53,7 @@ class _DeepSpeedEngine:
         groups = [group for group in groups if group["params"]]
         self._learned = [list(group["params"]) for group in groups]
         self._places = {x: (g, i) for g, xs in enumerate(self._learned) for i, x in enumerate(xs)}
-        self._adam = apex.adamw_class(self.device)(
+        self.adam = apex.adamw_class(self.device)(
             groups,
             lr=adam.lr,
             betas=(adam.beta1, adam.beta2),
@@ -68,7 +68,7 @@ class _DeepSpeedEngine:
         }
         try:
             self.engine, *_ = deepspeed.initialize(
-                model=module, optimizer=self._adam, config=settings
+                model=module, optimizer=self.adam, config=settings
             )
         except _REFUSALS as error:
             raise JobError(
@@ -91,7 +91,7 @@ class _DeepSpeedEngine:
     def start_optimizer(self, step: int) -> None:
         outer = self.engine.optimizer
         self.engine.global_steps = step
-        adam_state.start(self._adam, step, getattr(outer, "fp32_partitioned_groups_flat", None))
+        adam_state.start(self.adam, step, getattr(outer, "fp32_partitioned_groups_flat", None))
         self._link_state()
 
     def _link_state(self) -> None:
@@ -127,10 +127,10 @@ class _DeepSpeedEngine:
     def _unpartitioned(self, parameter: Tensor, kind: str) -> Tensor:
         """At stage 0 a group's masters are its parameters, copies of them, or one flat copy."""
         group, index = self._places[parameter]
-        learned, masters = self._learned[group], self._adam.param_groups[group]["params"]
+        learned, masters = self._learned[group], self.adam.param_groups[group]["params"]
         if len(masters) == len(learned):
-            return adam_state.state_of(self._adam, masters[index], kind).view(parameter.shape)
-        flat = adam_state.state_of(self._adam, masters[0], kind)
+            return adam_state.state_of(self.adam, masters[index], kind).view(parameter.shape)
+        flat = adam_state.state_of(self.adam, masters[0], kind)
         return flat.split([x.numel() for x in learned])[index].view(parameter.shape)
 
     def load_format_1(self, folder: Path) -> None:

@@ -100,6 +100,7 @@ class MegatronEngine:
         repair_distributed_optimizer()
         self.optimizer = get_megatron_optimizer(optimizer_config, [self.ddp])
         (self._inner,) = self.optimizer.chained_optimizers
+        self.adam = self._inner.optimizer
 
         self.loss_func: Callable[[dict[str, Any]], Any]
         if config.batch.negatives == "batch":
@@ -141,7 +142,7 @@ class MegatronEngine:
         self.model.load_state_dict(weights)
 
     def start_optimizer(self, step: int) -> None:
-        adam_state.start(self._inner.optimizer, step)
+        adam_state.start(self.adam, step)
 
     def gather(self, parameter: Tensor, kind: str) -> Tensor:
         whole = torch.zeros(parameter.numel(), device=self.device)
@@ -162,10 +163,10 @@ class MegatronEngine:
             if parameter not in inner.model_param_group_index_map:
                 return
             group, index = inner.model_param_group_index_map[parameter]
-            master = inner.optimizer.param_groups[group]["params"][index]
+            master = self.adam.param_groups[group]["params"][index]
             owned = inner._get_model_param_range_map(parameter)["param"]
             span = slice(owned.start, owned.end)
-        yield span, adam_state.state_of(inner.optimizer, master, kind).view(-1)
+        yield span, adam_state.state_of(self.adam, master, kind).view(-1)
 
     def load_format_1(self, folder: Path) -> None:
         state = torch.load(folder / f"stage-{self.stage}.pt", map_location="cpu", weights_only=True)

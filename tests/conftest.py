@@ -1,7 +1,12 @@
+import contextlib
 import os
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+# With more ranks than cores, gloo's thread would pre-empt a lock's holder and spin on the lock.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 import torch
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from tests.harness.docs import ROOT
-from tests.tools.torch_alone import python_with_torch_alone
+from tests.tools.torch_alone import link_torch, python_with_torch_alone
 
 NEW_MODULES = """
 import sys, torch
@@ -52,13 +52,12 @@ def test_the_demo_runs_from_a_wheel_and_from_a_git_url(tmp_path):
     (wheel,) = tmp_path.glob("mpcl-*.whl")
     assert "mpcl/py.typed" in zipfile.ZipFile(wheel).namelist()
 
+    # The user already has torch. The links lie outside the environment, so pip leaves them alone.
+    (linked := tmp_path / "linked").mkdir()
+    link_torch(linked)
+    (site_packages,) = tmp_path.glob("fresh/lib/python*/site-packages")
+    (site_packages / "torch.pth").write_text(str(linked))
     constraints = ROOT / "constraints.txt"
-    run(
-        pip,
-        "install",
-        *(x for x in constraints.read_text().split() if x.startswith("torch=")),
-        **options,
-    )
     for output, source in (("wheel", f"{wheel}[train]"), ("git", f"mpcl[train] @ {url}")):
         run(pip, "install", "--constraint", constraints, source, **options)
         run(command, "demo", "steps=2", f"output={output}", **options)

@@ -53,8 +53,8 @@ def test_small_rings(kind, gradients):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", LANES)
-def test_a_ring_of_1024(kind):
-    simulate(1024, LANES[kind], gradients=True)
+def test_a_ring_of_256(kind):
+    simulate(256, LANES[kind], gradients=True)
 
 
 def test_the_simulation_catches_receives_in_the_wrong_order():

@@ -1,5 +1,8 @@
 """Every configuration that ships compiles well for the A100, the H100 and the B200."""
 
+import itertools
+import multiprocessing
+
 import pytest
 import torch
 
@@ -18,7 +21,7 @@ def faults(launch, architecture, judged_as=None):
     result, architecture = build(launch, architecture), judged_as or architecture
     atomics = "".join(x for x in result.ptx.split() if "atom." in x)
     checks = {
-        "spills": result.spilled_bytes > 0,
+        "spills": result.stack_bytes > 0,
         "shared memory": result.shared_bytes > SHARED_BYTES[architecture],
         "adds floats atomically": "add.f32" in atomics,
     }
@@ -33,14 +36,19 @@ def softmax_backward(launches):
     return [x for x in launches if x.kwargs.get("EPILOGUE") == 1 and not x.kwargs["HAS_OPTIONS"]]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("architecture", TENSOR_CORES)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_configuration(dtype, architecture):
+def faulty_configurations(architecture, dtype):
     shipped = shipped_launches(dtype, architecture)
     has_large_tiles = architecture > 80 and dtype != torch.float32
     assert sum(x.program is tile_program for x in shipped.values()) == 6 + 6 * has_large_tiles
-    assert not {key: x for key, launch in shipped.items() if (x := faults(launch, architecture))}
+    return {key: x for key, launch in shipped.items() if (x := faults(launch, architecture))}
+
+
+@pytest.mark.slow
+def test_every_configuration():
+    targets = list(itertools.product(sorted(TENSOR_CORES, reverse=True), DTYPES))
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        found = pool.starmap(faulty_configurations, targets, chunksize=1)
+    assert not {target: x for target, x in zip(targets, found, strict=True) if x}
 
 
 @pytest.mark.slow

@@ -10,15 +10,13 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 from mpcl.kernels import trial, triton_configs, triton_kernel
 from mpcl.kernels.triton_tile import tile_program
 
 
 class Build(NamedTuple):
-    registers: int
-    spilled_bytes: int
+    stack_bytes: int  # where spilled registers go
     shared_bytes: int
     ptx: str
 
@@ -90,15 +88,9 @@ def compiled(launch, architecture):
 
 def build(launch, architecture):
     kernel = compiled(launch, architecture)
-    ptx = kernel.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder) / "kernel.ptx"
-        source.write_text(ptx)
-        target = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
-        command = [get_ptxas(architecture).path, "-v", "--fmad=false", f"--gpu-name={target}"]
-        command += [source, "-o", source.with_suffix(".cubin")]
-        log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
-    registers, spilled = (
-        int(re.search(x, log)[1]) for x in (r"(\d+) registers", r"(\d+) bytes spill")
-    )
-    return Build(registers, spilled, kernel.metadata.shared, ptx)
+        (binary := Path(folder) / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    stack_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
+    return Build(stack_bytes, kernel.metadata.shared, kernel.asm["ptx"])

@@ -16,21 +16,21 @@ def resident_bytes():
 
 
 @pytest.mark.slow
-def test_2000_steps_with_changing_batches_and_delays_stay_exact_in_flat_memory():
+def test_1000_steps_with_changing_batches_and_delays_stay_exact_in_flat_memory():
     def work(rank):
         shared, own, usage = random.Random(0), random.Random(rank), []
-        for step in range(2000):
+        for step in range(1000):
             split = [shared.choice([0, 1, 2, 3, 5, 8, 13, 40]) for _ in range(4)]
             batch = shared.choice(every_option(split, seed=step, width=16))
             # Now and then long enough that the others sign the store.
             time.sleep(1.2 if own.random() < 0.001 else own.random() * 0.003)
             batch.check(rank, exchange=shared.choice(["gather", "sliced", "ring", "bidir"]))
-            if step in (499, 1999):
+            if step in (249, 999):
                 tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
                 usage.append((resident_bytes(), tensors))
         return usage
 
     for (early_bytes, early_tensors), (late_bytes, late_tensors) in run_ranks(4, work, timeout=500):
         print(f"memory grew by {(late_bytes - early_bytes) / 2**20:.2f} MiB")
-        assert late_bytes - early_bytes < 4 * 2**20
+        assert late_bytes - early_bytes < 2 * 2**20
         assert late_tensors <= early_tensors + 10

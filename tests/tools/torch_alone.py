@@ -12,6 +12,11 @@ import mpcl
 def python_with_torch_alone(folder):
     """Links the packages into `folder`, and returns the command and its environment."""
     (folder / "mpcl").symlink_to(Path(mpcl.__file__).parent)
+    link_torch(folder)
+    return [sys.executable, "-S"], os.environ | {"PYTHONPATH": str(folder)}
+
+
+def link_torch(folder):
     wanted, seen = ["torch"], set()
     while wanted:
         package = next(metadata.distributions(name=wanted.pop()), None)
@@ -22,4 +27,3 @@ def python_with_torch_alone(folder):
         for name in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
             if not (folder / name).is_symlink():
                 (folder / name).symlink_to(package.locate_file(name))
-    return [sys.executable, "-S"], os.environ | {"PYTHONPATH": str(folder)}

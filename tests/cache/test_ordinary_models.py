@@ -135,12 +135,14 @@ def test_a_shared_layer_under_checkpointing(engine):
 
         check(ENGINES[engine], Function(forward, **layers("image", "shared", "text")), CHUNKS)
 
+    with_own_errors = ["DDP", "ZeRO 3"] + ["FSDP2"] * (torch.__version__ < "2.13")
+
     def work(rank):
         run(reentrant=False)
         if engine == "ZeRO 2":
             with pytest.raises(ValueError, match="use_reentrant=False"):
                 run(reentrant=True)
-        elif engine not in ("DDP", "ZeRO 3"):  # which raise errors of their own
+        elif engine not in with_own_errors:
             run(reentrant=True)
 
     run_ranks(2, work, timeout=60)

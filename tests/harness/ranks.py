@@ -3,6 +3,7 @@
 Every job runs in strict mode, and fails on a breach of NCCL's rules.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -89,6 +90,7 @@ def _join(processes, timeout, stop_on_error):
 
 
 def _rank_main(rank, world_size, folder, function, args):
+    gc.freeze()  # a collection would copy every page of the test process's objects
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"))

@@ -4,6 +4,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 
 def interpret(arguments):
     """In a process of its own, since Triton picks the interpreter once, when it is imported."""
@@ -18,6 +20,7 @@ def interpret(arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_the_contract_in_the_interpreter():
     listed = interpret(["--collect-only", "tests/kernels/interpreted.py"]).splitlines()
     tests = [line for line in listed if "::" in line]

@@ -10,6 +10,7 @@ import webdataset
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+from mpcl.tools.bench.meters import keep_freed_memory
 from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
 from mpcl.train.data.wordnet import write_wordnet
@@ -106,7 +107,8 @@ def test_swav_learns_on_emoji(tmp_path):
 def test_minilm_learns_on_wordnet_and_its_export_loads(tmp_path):
     write_wordnet(tmp_path)
     data = [f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "eval")]
-    train(tmp_path, *data, config=ROOT / "configs/laptop_retrieval.yaml", timeout=590)
+    config = ROOT / "configs/laptop_retrieval.yaml"
+    train(tmp_path, *data, config=config, prepare=lambda _: keep_freed_memory(), timeout=590)
     untrained, trained = first_and_last(tmp_path, "recall@1")
     assert trained > untrained + 0.03
 

@@ -11,6 +11,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
 from mpcl.cache import patched
+from mpcl.tools.bench.meters import keep_freed_memory
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import whole
 from tests.trainers.models import two_towers
@@ -24,6 +25,7 @@ class Layout:
 
     def run(self, work):
         def main(rank):
+            keep_freed_memory()  # or page faults take most of MiniLM's time
             os.environ |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": str(self.ranks)}
             os.environ |= {"OMP_NUM_THREADS": "1", "MASTER_PORT": "0"}
             if self.ranks == 1:

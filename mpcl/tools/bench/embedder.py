@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from mpcl.extras import needs_extra
-from mpcl.tools.bench.meters import free_bytes, peak_tensor_bytes, seconds
+from mpcl.tools.bench.meters import free_bytes, keep_freed_memory, peak_tensor_bytes, seconds
 
 with needs_extra("sentence-transformers"):
     import sentence_transformers as theirs
@@ -40,6 +40,7 @@ def docstring_pairs(count: int) -> dict[str, list[str]]:
 
 def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
     """Dropout is on for the times, and off for the gradients. Ratios are medians over the turns."""
+    keep_freed_memory()
     model = theirs.SentenceTransformer(MODEL, device=str(device))
     data, cached = Dataset.from_dict(docstring_pairs(rows)), {"mini_batch_size": MINI_BATCH}
     contenders = {
@@ -55,8 +56,9 @@ def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
         steps = {name: _step(*x, model, data, folder, device) for name, x in contenders.items()}
     peer, peaks = next(iter(steps)), dict[str, float]()
     for name in list(steps):
-        # The peer holds one mini-batch's graph, and its uncached loss those of both columns.
-        if "uncached" in name and 1.2 * peaks[peer] * rows / MINI_BATCH > free_bytes(device):
+        # The peer holds one mini-batch's graph, and its uncached loss all of them. The factor is
+        # for the other column and the allocator's slack.
+        if "uncached" in name and 2 * peaks[peer] * rows / MINI_BATCH > free_bytes(device):
             del steps[name]
             yield f"{name} would not fit in memory. Try fewer --rows."
         else:

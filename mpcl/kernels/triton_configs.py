@@ -38,13 +38,12 @@ _LARGE = {
     9: {
         LOGSUMEXP.value: [_tma(256, 128, 8, 3), _tma(128, 128, 4, 3)],
         SOFTMAX_BACKWARD.value: [_tma(128, 128, 8, 4), _tma(128, 64, 4, 4)],
-        SIGMOID_LOSS.value: [_tma(128, 128, 8, 4), _tma(128, 64, 4, 4)],
+        SIGMOID_LOSS.value: [_tma(256, 64, 8, 4), _tma(128, 64, 4, 4)],
     },
     10: {
         LOGSUMEXP.value: [_tma(128, 128, 8, 3), _tma(128, 64, 8, 4)],
-        # Triton 3.6 spills the larger one.
-        SOFTMAX_BACKWARD.value: [_tma(128, 64, 8, 4), _tma(128, 128, 8, 3)],
-        SIGMOID_LOSS.value: [_tma(128, 128, 8, 3), _tma(128, 64, 8, 4)],
+        SOFTMAX_BACKWARD.value: [_tma(128, 64, 8, 4), _tma(64, 128, 8, 4)],
+        SIGMOID_LOSS.value: [_tma(128, 64, 8, 4), _tma(64, 128, 8, 4)],
     },
 }
 MOST_CANDIDATES = 3
@@ -55,7 +54,7 @@ def candidates(major: int, dtype: torch.dtype, epilogue: int, has_options: bool)
     if dtype == torch.float32:
         return [Config(128, 32 if has_options else 64, 32, 8, 2)]
     if has_options:
-        return [Config(64, 64, 64, 4, 3)]
+        return [Config(64, 64, 64, 8 if epilogue == SIGMOID_LOSS.value else 4, 3)]
     return [*_LARGE.get(major, {}).get(epilogue, ()), _SMALL[epilogue]]
 
 

@@ -97,6 +97,9 @@ def _rank_main(rank, world_size, folder, function, args):
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=120)
     )
+    # A rank that exits at once would break the connections that its peers are still making.
+    store.set(f"connected{rank}", "")
+    store.wait([f"connected{peer}" for peer in range(world_size)])
     outcome, strict = Outcome(), StrictMode(folder / f"log{rank}")
     try:
         outcome.result = function(rank, *args)

@@ -116,7 +116,8 @@ def choose_route(device: torch.device, dtype: torch.dtype) -> Route:
         route = _forced[-1]
     elif device.type == "cuda" and dtype in HALF_DTYPES and _half_works(device, dtype):
         route = HalfRoute
-    elif device.type == "cpu" and is_amd():
+    # Without AVX-512 oneDNN is the slower one, and torch 2.8's rounds a tile's edge differently.
+    elif device.type == "cpu" and is_amd() and torch.backends.cpu.get_cpu_capability() == "AVX512":
         route = OneDnnRoute if torch.backends.mkldnn.enabled else Route
     return route() if route.takes(dtype) else Route()
 

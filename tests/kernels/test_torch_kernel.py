@@ -68,17 +68,19 @@ def test_the_half_route_never_reads_a_value(dtype):
 
 
 @pytest.mark.parametrize(
-    ("vendor", "device", "dtype", "route"),
+    ("vendor", "capability", "device", "dtype", "route"),
     [
-        ("AuthenticAMD", "cpu", torch.float32, "onednn"),
-        ("AuthenticAMD", "cpu", torch.bfloat16, "onednn"),
-        ("AuthenticAMD", "cpu", torch.float64, "mm"),
-        ("GenuineIntel", "cpu", torch.float32, "mm"),
-        ("AuthenticAMD", "cuda", torch.float32, "mm"),
-        ("AuthenticAMD", "cuda", torch.bfloat16, "half"),
+        ("AuthenticAMD", "AVX512", "cpu", torch.float32, "onednn"),
+        ("AuthenticAMD", "AVX512", "cpu", torch.bfloat16, "onednn"),
+        ("AuthenticAMD", "AVX512", "cpu", torch.float64, "mm"),
+        ("AuthenticAMD", "AVX2", "cpu", torch.float32, "mm"),
+        ("GenuineIntel", "AVX512", "cpu", torch.float32, "mm"),
+        ("AuthenticAMD", "AVX512", "cuda", torch.float32, "mm"),
+        ("AuthenticAMD", "AVX512", "cuda", torch.bfloat16, "half"),
     ],
 )
-def test_the_route_follows_a_fixed_rule(monkeypatch, vendor, device, dtype, route):
+def test_the_route_follows_a_fixed_rule(monkeypatch, vendor, capability, device, dtype, route):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setattr(matmul, "processor", lambda: f"vendor_id\t: {vendor}")
     monkeypatch.setattr(matmul, "_half_works", lambda *_: device == "cuda")
     assert choose_route(torch.device(device), dtype).name == route

@@ -1,9 +1,6 @@
 """Contrastive losses that give the gradient of the whole batch in any parallel layout."""
 
 from mpcl import integrations as integrations
-from mpcl.cache.pytorch import cached_backward
-from mpcl.cache.state import is_replay
-from mpcl.cache.whole_batch import whole_batch
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
@@ -16,6 +13,9 @@ from mpcl.losses.ntxent import NTXentLoss
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.losses.siglip import SigLipLoss
 from mpcl.losses.swav import SwAVLoss, swav_loss
+from mpcl.step.pytorch import cached_backward
+from mpcl.step.state import is_replay
+from mpcl.step.whole_batch import whole_batch
 
 __version__ = "0.1.0"
 

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance, Step
-from mpcl.cache.chunks import ChunkEngine, Outputs
-from mpcl.cache.pytorch import PyTorchEngine
 from mpcl.extras import needs_extra
+from mpcl.step import Keep, LossLike, ReplayTolerance, Step
+from mpcl.step.chunks import ChunkEngine, Outputs
+from mpcl.step.pytorch import PyTorchEngine
 
 with needs_extra("accelerate"):
     from accelerate import Accelerator, DistributedType

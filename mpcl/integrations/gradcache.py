@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache import RandomState, ReplayTolerance
-from mpcl.cache.keep import Budget
-from mpcl.cache.microbatches import Microbatches
-from mpcl.cache.replay_check import ReplayCheck, check_tolerance
-from mpcl.cache.state import forget_cached_weights, without_fast_path
 from mpcl.comm import GroupLike, all_gather
 from mpcl.losses.common.inputs import describe
+from mpcl.step import RandomState, ReplayTolerance
+from mpcl.step.keep import Budget
+from mpcl.step.microbatches import Microbatches
+from mpcl.step.replay_check import ReplayCheck, check_tolerance
+from mpcl.step.state import forget_cached_weights, without_fast_path
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance
-from mpcl.cache.chunks import Outputs
-from mpcl.cache.pytorch import PyTorchEngine
+from mpcl.step import Keep, LossLike, ReplayTolerance
+from mpcl.step.chunks import Outputs
+from mpcl.step.pytorch import PyTorchEngine
 
 __all__ = ["cached_backward"]
 

@@ -13,12 +13,12 @@ from torch.distributed.pipelining import schedules
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache import Counts, Engine, Keep, LossLike, ReplayTolerance, Step, patched
-from mpcl.cache.chunks import Outputs, check_outputs
-from mpcl.cache.ddp import Replicas
-from mpcl.cache.fsdp import Shards
-from mpcl.cache.output import map_tensors
 from mpcl.comm import GroupLike, all_sum, resolve
+from mpcl.step import Counts, Engine, Keep, LossLike, ReplayTolerance, Step, patched
+from mpcl.step.chunks import Outputs, check_outputs
+from mpcl.step.ddp import Replicas
+from mpcl.step.fsdp import Shards
+from mpcl.step.output import map_tensors
 
 __all__ = ["global_batch_step"]
 

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from mpcl.cache.keep import limits
+from mpcl.step.keep import limits
 from mpcl.train.data import DataConfig, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from mpcl.cache.keep import limits
+from mpcl.step.keep import limits
 from mpcl.train.config import Config
 from mpcl.train.data.order import PIECES_PER_WORKER
 from mpcl.train.data.tasks import RECIPES

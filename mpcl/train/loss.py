@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 import mpcl
-from mpcl.cache import check_options
+from mpcl.step import check_options
 from mpcl.train.config import Config
 from mpcl.train.config_file import suggestion
 from mpcl.train.data import Batch

@@ -98,7 +98,7 @@ def check_step(engine, batch, take_step, tolerance=1e-5, clip=None, reference=No
 
 
 class Zero:
-    """See tests/cache/engines.py."""
+    """See tests/step/engines.py."""
 
     def __init__(self, stage, model, **settings):
         self.dtype = torch.bfloat16 if "bf16" in settings else torch.float32

@@ -10,8 +10,8 @@ from megatron.core.utils import unwrap_model
 from megatron.training import training
 
 import mpcl.train.data  # noqa: F401 (imported once here, not by each rank)
-from mpcl.cache import patched
 from mpcl.integrations.megatron import cpu_mode
+from mpcl.step import patched
 from tests.harness.docs import ROOT
 from tests.harness.ranks import run_ranks
 

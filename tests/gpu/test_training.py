@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import mpcl
-from mpcl.cache import patched, state
 from mpcl.losses import reference
+from mpcl.step import patched, state
 from tests.gpu import DEVICE, ON_GPU
 from tests.harness.batches import DENSE, every_option, gradients, leaves
 from tests.harness.compare import assert_equal, relative_error

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import mpcl
-from mpcl.cache import patched
 from mpcl.comm import metered
 from mpcl.kernels import forced_route, tile_size
+from mpcl.step import patched
 from tests.harness.batches import DENSE, FORMULAS, PER_PASSAGE, every_formula, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks

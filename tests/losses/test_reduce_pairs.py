@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import mpcl
-from mpcl.cache import patched
 from mpcl.kernels import tile_size
+from mpcl.step import patched
 from tests.harness.batches import gradients, leaves, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.docs import blocks

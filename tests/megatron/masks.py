@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 
-from mpcl.cache import patched
+from mpcl.step import patched
 
 _dropout = F.dropout
 

@@ -10,7 +10,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
 
 from mpcl import ReplayError
-from mpcl.cache import patched
 from mpcl.integrations.megatron import (
     global_batch_schedule,
     microbatch_loss_func,
@@ -18,6 +17,7 @@ from mpcl.integrations.megatron import (
     tape,
 )
 from mpcl.losses import reference
+from mpcl.step import patched
 from tests.harness.compare import assert_equal
 from tests.layouts.megatron_engine import MOE, PER_TOKEN
 from tests.layouts.table import CASES

@@ -10,7 +10,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from deepspeed.utils import safe_get_full_fp32_param
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
-from mpcl.cache import patched
+from mpcl.step import patched
 from mpcl.tools.bench.meters import keep_freed_memory
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import whole

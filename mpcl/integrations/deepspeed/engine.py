@@ -9,8 +9,8 @@ import torch
 from deepspeed import DeepSpeedEngine, checkpointing
 from torch import Tensor
 
-from mpcl.cache import Engine
-from mpcl.cache.state import Tracker
+from mpcl.step import Engine
+from mpcl.step.state import Tracker
 
 _warned: WeakSet[DeepSpeedEngine] = WeakSet()
 

@@ -7,11 +7,11 @@ import torch
 from deepspeed import PipelineEngine
 from torch import Tensor
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance, Step, check_options
 from mpcl.comm import gather_objects, resolve
 from mpcl.integrations.deepspeed.engine import check_engine, clips_unwrapped_gradients, log_stats
 from mpcl.integrations.deepspeed.stage import Stage
 from mpcl.losses.swav import SwAVLoss
+from mpcl.step import Keep, LossLike, ReplayTolerance, Step, check_options
 
 
 class PipelineLoss:

@@ -14,9 +14,9 @@ from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID
 from torch import Tensor
 
-from mpcl.cache import Faults, patched
-from mpcl.cache.in_order import InOrder
 from mpcl.comm import all_max, resolve
+from mpcl.step import Faults, patched
+from mpcl.step.in_order import InOrder
 
 # Each engine's parameters, in the order in which its first step's backward reached them.
 _orders: WeakKeyDictionary[DeepSpeedEngine, list[Tensor]] = WeakKeyDictionary()

@@ -15,10 +15,10 @@ from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.utils import PartitionedTensor
 from torch import Tensor
 
-from mpcl.cache import Counts, DataEnded, Step, copy_batch, patched
-from mpcl.cache.output import map_tensors
 from mpcl.integrations.deepspeed.engine import EngineView
 from mpcl.integrations.deepspeed.reduction import fill_missing_gradients
+from mpcl.step import Counts, DataEnded, Step, copy_batch, patched
+from mpcl.step.output import map_tensors
 
 # What a stage sends when it fails before it has shown the next one any shapes.
 _NO_OUTPUT_SHAPE = (1,) * 9

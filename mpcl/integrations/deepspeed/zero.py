@@ -9,14 +9,14 @@ from deepspeed import DeepSpeedEngine, PipelineEngine
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance, Step, patched
-from mpcl.cache.chunks import ChunkEngine, Outputs
 from mpcl.integrations.deepspeed.engine import EngineView, check_engine, log_stats
 from mpcl.integrations.deepspeed.reduction import (
     OrderedReduction,
     drop_gradients,
     fill_missing_gradients,
 )
+from mpcl.step import Keep, LossLike, ReplayTolerance, Step, patched
+from mpcl.step.chunks import ChunkEngine, Outputs
 
 
 def cached_backward(

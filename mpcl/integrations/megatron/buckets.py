@@ -11,8 +11,8 @@ from typing import Any
 from megatron.core.distributed import DistributedDataParallel
 from torch import nn
 
-from mpcl.cache import patched
-from mpcl.cache.in_order import InOrder
+from mpcl.step import patched
+from mpcl.step.in_order import InOrder
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from megatron.core.transformer.moe import moe_utils, token_dispatcher
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from mpcl.cache.patch import patched
 from mpcl.integrations.megatron import cpu_optimizer, cpu_training
 from mpcl.integrations.megatron.cpu_training import ignore
+from mpcl.step import patched
 
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "rand", "randn", "tensor", "zeros")
 _DEVICE, _CPU = torch.device, torch.device("cpu")

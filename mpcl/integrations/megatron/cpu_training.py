@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mpcl.cache import patched
+from mpcl.step import patched
 
 # Arguments whose defaults need CUDA, Transformer Engine or Apex.
 _ARGUMENTS = {

@@ -9,13 +9,13 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor
 
-from mpcl.cache import Faults, LossLike, Objective
-from mpcl.cache.objective import refuse_other_parameters
-from mpcl.cache.output import REPORT
 from mpcl.integrations.megatron import settings
 from mpcl.integrations.megatron.groups import data_parallel_group, refuse_model_parallel_peers
 from mpcl.integrations.megatron.rerun import undo_if_rerun
 from mpcl.integrations.megatron.schedule import logged
+from mpcl.step import Faults, LossLike, Objective
+from mpcl.step.objective import refuse_other_parameters
+from mpcl.step.output import REPORT
 
 
 def microbatch_loss_func(

@@ -8,9 +8,9 @@ from typing import Any
 
 from megatron.core import pipeline_parallel
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance
 from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
 from mpcl.integrations.megatron.training_loop import without_missing_makefile
+from mpcl.step import Keep, LossLike, ReplayTolerance
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from megatron.core import rerun_state_machine
 from megatron.core.rerun_state_machine import RerunMode, RerunState
 from torch import nn
 
-from mpcl.cache import Buffers
+from mpcl.step import Buffers
 
 # Each loss's last run, as the machine's iteration and state, and its buffers before that iteration.
 _saved: WeakKeyDictionary[nn.Module, tuple[int, RerunState, Buffers]] = WeakKeyDictionary()

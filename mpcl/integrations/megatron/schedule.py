@@ -11,18 +11,6 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config
 from torch import Tensor
 
-from mpcl.cache import (
-    Counts,
-    Engine,
-    Keep,
-    LossLike,
-    ReplayTolerance,
-    Step,
-    check_options,
-    patched,
-)
-from mpcl.cache.output import map_tensors
-from mpcl.cache.state import Tracker
 from mpcl.comm import all_sum, resolve
 from mpcl.integrations.megatron import settings, tape, towers
 from mpcl.integrations.megatron.buckets import reducing_in_order
@@ -33,6 +21,18 @@ from mpcl.integrations.megatron.stage import Part
 from mpcl.integrations.megatron.training_loop import TrainingLoop
 from mpcl.losses.common.base import Loss
 from mpcl.losses.common.options import whole
+from mpcl.step import (
+    Counts,
+    Engine,
+    Keep,
+    LossLike,
+    ReplayTolerance,
+    Step,
+    check_options,
+    patched,
+)
+from mpcl.step.output import map_tensors
+from mpcl.step.state import Tracker
 
 Results = list[dict[str, Tensor]]
 Once = int | Literal["split"]

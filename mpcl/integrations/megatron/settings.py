@@ -10,7 +10,7 @@ from megatron.core.package_info import MAJOR, MINOR
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 
-from mpcl.cache import Counts, Faults
+from mpcl.step import Counts, Faults
 
 # The setting, and the value that mpcl needs. Older versions lack some.
 _NEEDED = {

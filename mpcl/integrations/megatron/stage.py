@@ -9,8 +9,8 @@ import torch
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
 
-from mpcl.cache import Faults, patched
 from mpcl.integrations.megatron.message import Message
+from mpcl.step import Faults, patched
 
 logger = logging.getLogger(__name__)
 

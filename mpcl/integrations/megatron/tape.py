@@ -6,9 +6,9 @@ from typing import Any
 
 from megatron.core.tensor_parallel import random as megatron_random
 
-from mpcl.cache import DataEnded, Faults, RandomState, copy_batch
-from mpcl.cache.state import Tracker
 from mpcl.errors import ReplayError
+from mpcl.step import DataEnded, Faults, RandomState, copy_batch
+from mpcl.step.state import Tracker
 
 
 def trackers() -> list[Tracker]:

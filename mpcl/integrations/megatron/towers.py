@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from mpcl.cache.output import REPORT, Output
 from mpcl.losses.common.base import Loss
+from mpcl.step.output import REPORT, Output
 
 _tower: ContextVar[int | None] = ContextVar("mpcl_tower", default=None)
 

@@ -13,7 +13,7 @@ from megatron.core import rerun_state_machine
 from megatron.core.rerun_state_machine import RerunMode, RerunState
 from torch import Tensor
 
-from mpcl.cache import patched
+from mpcl.step import patched
 
 # By module, the prefix of the globals in which Megatron-LM counts an iteration's packed tokens.
 _COUNTERS = {

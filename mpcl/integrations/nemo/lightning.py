@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcl.cache import Keep, LossLike, ReplayTolerance
-from mpcl.cache.chunks import Outputs, check_outputs
 from mpcl.comm import all_gather
 from mpcl.extras import MissingExtraError
 from mpcl.integrations.megatron import global_batch_schedule
 from mpcl.integrations.nemo.losses import loss_and_stats
 from mpcl.losses import clip, siglip
 from mpcl.losses.common.base import Loss
+from mpcl.step import Keep, LossLike, ReplayTolerance
+from mpcl.step.chunks import Outputs, check_outputs
 
 try:
     from lightning.pytorch import Callback

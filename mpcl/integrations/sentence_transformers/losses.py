@@ -12,12 +12,12 @@ from sentence_transformers import util
 from sentence_transformers.sentence_transformer import losses as originals
 from torch import Tensor
 
-from mpcl.cache import Keep
-from mpcl.cache import keep as keeping
 from mpcl.integrations.sentence_transformers.columns import Columns, Features, MiniBatch
 from mpcl.kernels import compute_dtype
 from mpcl.losses import gist, retrieval
 from mpcl.losses.common.base import Arguments, Loss
+from mpcl.step import Keep
+from mpcl.step import keep as keeping
 
 
 class StepLoss:

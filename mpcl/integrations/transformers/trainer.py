@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from mpcl.cache import Keep, LossLike, Objective, ReplayTolerance, check_options
-from mpcl.cache.chunks import Chunk, Outputs, check_outputs, copying_outputs
-from mpcl.cache.output import Output
 from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.transformers.window import WindowTrainer
 from mpcl.kernels import compute_dtype
+from mpcl.step import Keep, LossLike, Objective, ReplayTolerance, check_options
+from mpcl.step.chunks import Chunk, Outputs, check_outputs, copying_outputs
+from mpcl.step.output import Output
 
 _LOSS_STATE = "mpcl_loss.pt"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from mpcl.cache import patched
+from mpcl.step import patched
 
 
 class WindowTrainer(Trainer):

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import mpcl
-from mpcl.cache.graph_size import run_measured
 from mpcl.losses import reference
+from mpcl.step.graph_size import run_measured
 from mpcl.tools.bench import meters
 from mpcl.tools.bench.report import Record
 from mpcl.tools.bench.towers import Towers

@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import mpcl
 from mpcl.losses import reference
-from tests.cache.engines import ENGINES, Function, PyTorch, check, joined_clip, sharded
-from tests.cache.test_exact import assert_same_gradients
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
+from tests.step.engines import ENGINES, Function, PyTorch, check, joined_clip, sharded
+from tests.step.test_exact import assert_same_gradients
 
 each_engine = pytest.mark.parametrize("engine", ENGINES)
 ROWS = torch.randn(6, 3, 4, generator=torch.Generator().manual_seed(0))

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mpcl.cache.state import Tracker
 from mpcl.comm import GroupLike, Span
+from mpcl.step.state import Tracker
 
 if TYPE_CHECKING:
-    from mpcl.cache.step import Step
+    from mpcl.step.step import Step
 
 
 class Counts(NamedTuple):

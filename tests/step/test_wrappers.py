@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
 from mpcl.losses import reference
-from tests.cache.engines import Function
-from tests.cache.test_exact import assert_same_gradients
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers
+from tests.step.engines import Function
+from tests.step.test_exact import assert_same_gradients
 
 UNEVEN = [[2, 1, 3], [4, 2]]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache.state import is_parameter, tensors_of
+from mpcl.step.state import is_parameter, tensors_of
 
 
 def run_measured(

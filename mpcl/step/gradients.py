@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from mpcl.cache.faults import Faults
-from mpcl.cache.objective import Objective, refuse_other_parameters
-from mpcl.cache.output import REPORT, Output, is_scalar, map_tensors
-from mpcl.cache.replay_check import ReplayCheck
 from mpcl.losses.common.backward import Gradient, with_gradients
 from mpcl.losses.common.base import Scorer
+from mpcl.step.faults import Faults
+from mpcl.step.objective import Objective, refuse_other_parameters
+from mpcl.step.output import REPORT, Output, is_scalar, map_tensors
+from mpcl.step.replay_check import ReplayCheck
 
 
 class GradientCache:

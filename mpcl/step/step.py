@@ -18,17 +18,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcl.cache import keep as keeping
-from mpcl.cache.engine import Counts, Engine
-from mpcl.cache.faults import Faults, fewest_groups
-from mpcl.cache.gradients import GradientCache, zero_gradients
-from mpcl.cache.keep import Budget, Keep, Limits
-from mpcl.cache.microbatches import Microbatches
-from mpcl.cache.objective import LossLike, Objective
-from mpcl.cache.output import Output
-from mpcl.cache.replay_check import ReplayCheck, ReplayTolerance, check_tolerance
-from mpcl.cache.state import RandomState, forget_cached_weights, without_fast_path
 from mpcl.comm import Span, all_max, resolve
+from mpcl.step import keep as keeping
+from mpcl.step.engine import Counts, Engine
+from mpcl.step.faults import Faults, fewest_groups
+from mpcl.step.gradients import GradientCache, zero_gradients
+from mpcl.step.keep import Budget, Keep, Limits
+from mpcl.step.microbatches import Microbatches
+from mpcl.step.objective import LossLike, Objective
+from mpcl.step.output import Output
+from mpcl.step.replay_check import ReplayCheck, ReplayTolerance, check_tolerance
+from mpcl.step.state import RandomState, forget_cached_weights, without_fast_path
 
 Run = Callable[[], Any]
 # bfloat16 has 8 bits: a sum of equal terms loses 3% at 64 of them, and stops growing at 256.

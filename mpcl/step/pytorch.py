@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcl.cache.chunks import ChunkEngine, Outputs
-from mpcl.cache.ddp import Replicas, wrappers_around
-from mpcl.cache.fsdp import Shards
-from mpcl.cache.half_sums import HalfSums
-from mpcl.cache.keep import Keep
-from mpcl.cache.objective import LossLike
-from mpcl.cache.replay_check import ReplayTolerance
-from mpcl.cache.step import Step
 from mpcl.comm import Span, all_max, resolve
+from mpcl.step.chunks import ChunkEngine, Outputs
+from mpcl.step.ddp import Replicas, wrappers_around
+from mpcl.step.fsdp import Shards
+from mpcl.step.half_sums import HalfSums
+from mpcl.step.keep import Keep
+from mpcl.step.objective import LossLike
+from mpcl.step.replay_check import ReplayTolerance
+from mpcl.step.step import Step
 
 
 def cached_backward(

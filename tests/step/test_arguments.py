@@ -5,10 +5,10 @@ import torch
 
 import mpcl
 from mpcl.losses import reference
-from tests.cache.engines import ENGINES, Function, check
-from tests.cache.test_ordinary_models import CHUNKS, ROWS, layers
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
+from tests.step.engines import ENGINES, Function, check
+from tests.step.test_ordinary_models import CHUNKS, ROWS, layers
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcl.cache.chunks import copying_outputs
-from mpcl.cache.patch import patched
 from mpcl.comm import GroupLike
+from mpcl.step.chunks import copying_outputs
+from mpcl.step.patch import patched
 
 
 class Shards:

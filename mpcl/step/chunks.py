@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from mpcl.cache.batch import copy_batch
-from mpcl.cache.engine import Counts, Engine
-from mpcl.cache.keep import Keep
-from mpcl.cache.objective import LossLike
-from mpcl.cache.output import map_tensors
-from mpcl.cache.replay_check import ReplayTolerance
-from mpcl.cache.state import is_parameter
-from mpcl.cache.step import Step
 from mpcl.comm import Span
 from mpcl.errors import RankMismatchError
+from mpcl.step.batch import copy_batch
+from mpcl.step.engine import Counts, Engine
+from mpcl.step.keep import Keep
+from mpcl.step.objective import LossLike
+from mpcl.step.output import map_tensors
+from mpcl.step.replay_check import ReplayTolerance
+from mpcl.step.state import is_parameter
+from mpcl.step.step import Step
 
 Outputs: TypeAlias = Callable[[Any, Any], Any] | None
 

@@ -8,8 +8,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from mpcl.cache.graph import nodes_behind
 from mpcl.errors import ReplayError
+from mpcl.step.graph import nodes_behind
 
 ReplayTolerance: TypeAlias = Literal["auto"] | float | None
 

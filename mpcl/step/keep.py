@@ -13,10 +13,10 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from mpcl.cache.engine import Counts
+from mpcl.step.engine import Counts
 
 if TYPE_CHECKING:
-    from mpcl.cache.microbatches import Record
+    from mpcl.step.microbatches import Record
 
 # A count, "all", or a size such as "12GiB".
 Keep: TypeAlias = int | str

@@ -12,10 +12,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
-from tests.cache.engines import Function
-from tests.cache.test_wrappers import UNEVEN, check_steps
 from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.layouts.towers import CLIP, Batch, Towers, failing, own_generator, whole
+from tests.step.engines import Function
+from tests.step.test_wrappers import UNEVEN, check_steps
 
 
 def sharded(model):

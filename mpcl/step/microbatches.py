@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from mpcl.cache.graph_size import run_measured
-from mpcl.cache.keep import Budget
-from mpcl.cache.state import Buffers, RandomState, forget_cached_weights, replaying, tensors_of
+from mpcl.step.graph_size import run_measured
+from mpcl.step.keep import Budget
+from mpcl.step.state import Buffers, RandomState, forget_cached_weights, replaying, tensors_of
 
 Run = Callable[[], Any]
 

@@ -8,10 +8,6 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mpcl.cache.faults import Faults
-from mpcl.cache.graph import nodes_behind
-from mpcl.cache.output import MICROBATCH_LOSS, REPORT, Output
-from mpcl.cache.whole_batch import WholeBatch
 from mpcl.comm import (
     DEFAULT_TIMEOUT,
     GroupLike,
@@ -28,6 +24,10 @@ from mpcl.losses.clip import image_text_contrastive_loss
 from mpcl.losses.common.base import Loss, Scorer, overrides_forward
 from mpcl.losses.common.inputs import describe
 from mpcl.losses.swav import swav_loss
+from mpcl.step.faults import Faults
+from mpcl.step.graph import nodes_behind
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output
+from mpcl.step.whole_batch import WholeBatch
 
 LossLike: TypeAlias = Callable[..., Tensor]
 _Result = TypeVar("_Result")

@@ -67,9 +67,6 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
     positional = ("queries", "passages", "logit_scale")
     once_remedy = "Give passage_counts with the passages, unless each query has one passage."
 
-    # For a loss that an earlier release pickled.
-    recipe = Directions()
-
     def __init__(
         self,
         *,

@@ -2,7 +2,6 @@
 
 import copy
 import doctest
-import pickle
 
 import pytest
 import torch
@@ -99,14 +98,6 @@ def test_under_inference_mode():
     with torch.inference_mode():
         for batch in every_option([5]):
             assert batch.call(batch.local(0)).isfinite()
-
-
-def test_a_loss_that_the_first_release_pickled():
-    now = pickle.dumps(mpcl.ClipLoss(label_smoothing=0.5), protocol=0)
-    assert b"mpcl.losses.common.options" in now
-    loss = pickle.loads(now.replace(b"mpcl.losses.common.options", b"mpcl.losses.options"))
-    batch = make_batch("ClipLoss", [5], label_smoothing=0.5)
-    assert_equal(loss(**batch.local(0)), batch.dense()[0], 1e-10)
 
 
 def test_a_loss_with_a_group_can_be_copied():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 
 class MissingExtraError(ImportError):
@@ -19,3 +20,13 @@ def needs_extra(extra: str) -> Iterator[None]:
             f"In mpcl's checkout run: pip install '.[{extra}]'",
             name=error.name,
         ) from error
+
+
+def require(package: str, owner: object, names: str) -> None:
+    """Refuse a version of `package` in which `owner` lacks one of these private names."""
+    if missing := [name for name in names.split() if not hasattr(owner, name)]:
+        kind = getattr(owner, "__name__", type(owner).__name__)
+        raise ImportError(
+            f"mpcl does not support {package} {metadata.version(package)}, whose {kind} has no "
+            f"{', '.join(missing)}. Install a version of {package} that mpcl's manual names."
+        )

@@ -1,5 +1,7 @@
 """Settings that give a wrong gradient in silence: each is right, or refused on every rank."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,9 +10,11 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.package_info import MINOR
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.transformer import TransformerConfig
 
 from mpcl import ReplayError
 from mpcl.integrations.megatron import (
+    finder,
     global_batch_schedule,
     microbatch_loss_func,
     settings,
@@ -26,36 +30,86 @@ from tests.megatron.job import Job, Setup, assert_exact, whole_batch, worst_erro
 CLIP, SIGLIP, _, SWAV, _ = CASES
 
 
-def one_pass(cluster, case, loss=None, **changes):
-    """A job under Megatron's own schedule, with `microbatch_loss_func`."""
-    job = Job(cluster, case, get_forward_backward_func(), **changes)
-    loss_func, two_pass_step = microbatch_loss_func(loss or case.loss()), job.forward_step
+def one_pass(cluster, case, loss=None, made="early", **changes):
+    """A job under Megatron's own schedule, with `microbatch_loss_func`.
+
+    That is `made` "with the model"; or without it, "early" or "late", after each forward.
+    """
+    schedule = get_forward_backward_func(cluster.setup.pp, cluster.setup.virtual)
+    job, loss = Job(cluster, case, schedule, **changes), loss or case.loss()
+    given, two_pass_step = [job.model] * (made == "with the model"), job.forward_step
+    early = None if made == "late" else microbatch_loss_func(loss, *given)
 
     def forward_step(data_iterator, model):
         output, to_arguments = two_pass_step(data_iterator, model)
+        loss_func = early or microbatch_loss_func(loss)
         return output, lambda output: loss_func(to_arguments(output))
 
     job.forward_step = forward_step
     return job
 
 
-def test_one_pass_has_one_microbatch_of_each_rank_as_negatives():
-    def dense(outputs, batches):
-        losses = [CLIP.dense()(**whole_batch(CLIP, outputs[i::4], batches[i::4])) for i in range(4)]
-        return sum(losses) / 4
+def each_microbatch(outputs, batches):
+    losses = [CLIP.dense()(**whole_batch(CLIP, outputs[i::4], batches[i::4])) for i in range(4)]
+    return sum(losses) / 4
 
+
+def test_one_pass_has_one_microbatch_of_each_rank_as_negatives():
     def work(cluster):
         for config in ({}, PER_TOKEN):
-            assert_exact(one_pass(cluster, CLIP, config=config), dense)
+            assert_exact(one_pass(cluster, CLIP, config=config), each_microbatch)
+        for made in ("with the model", "late"):
+            assert_exact(one_pass(cluster, CLIP, made=made), each_microbatch)
         assert worst_error(one_pass(cluster, CLIP)) > 0.1  # it is not the whole batch's
 
         loss = SWAV.loss(stats=True)
         results = one_pass(cluster, SWAV, loss).forward_backward(forward_only=True)
         assert loss.steps == 0
         assert all(loss.stats and x.keys() == {"loss", *loss.stats} for x in results)
+        one_pass(cluster, SWAV, loss).step()
+        assert loss.steps == 4 * cluster.is_last
 
     Setup(pp=2, dp=2).run(work)
     Setup(cp=2, dp=2).run(work)
+
+
+def test_one_pass_without_parallel_state_takes_the_models_groups_or_asks_for_the_model():
+    def work(cluster):
+        for made in ("early", "with the model"):
+            assert_exact(one_pass(cluster, CLIP, made=made), each_microbatch)
+        assert not torch.nn.modules.module._global_forward_pre_hooks
+        with pytest.raises(ValueError, match=r"Use microbatch_loss_func\(loss, model\)"):
+            one_pass(cluster, CLIP, made="late").step()
+
+        # No Megatron model runs now, and the hook that waits for one must not stay.
+        other = torch.nn.Identity()
+        assert torch.nn.modules.module._global_forward_pre_hooks
+        for _ in range(finder.PATIENCE):
+            other(None)
+        assert not torch.nn.modules.module._global_forward_pre_hooks
+
+    Setup(dp=2, own_groups=True).run(work)
+
+
+def test_one_pass_advances_a_losss_state_as_direct_calls_would():
+    def work(cluster):
+        job, loss, direct = Job(cluster, SWAV), SWAV.loss(), SWAV.loss()
+        loss_func, batches = microbatch_loss_func(loss, job.model), job.batches(0, 0)
+
+        def arguments(batch):
+            return SWAV.arguments(*job.model[0](batch), batch["ids"])
+
+        for given in map(arguments, batches):
+            value, *_ = loss_func(given)
+            assert_equal(value, direct(**given), 1e-10)
+            value.backward()
+            torch.testing.assert_close(loss.state_dict(), direct.state_dict(), rtol=0, atol=0)
+
+        values = [loss_func(arguments(batch))[0] for batch in batches[:2]]
+        with pytest.raises(ValueError, match="Run each backward before the next call"):
+            sum(values).backward()
+
+    Setup().run(work)
 
 
 def test_two_stages_with_virtual_stages_do_not_swap_messages():
@@ -110,8 +164,10 @@ def test_moe_under_per_token_loss_needs_the_routers_token_count():
             job.step()
         with patched(settings, "weighs_by_tokens", lambda _: False):
             assert worst_error(Job(cluster, CLIP)) > 0.1
-        with pytest.raises(ValueError, match="Set calculate_per_token_loss=False"):
-            one_pass(cluster, CLIP).step()
+        one_pass(cluster, CLIP).forward_backward(forward_only=True)
+        for made in ("early", "with the model", "late"):
+            with pytest.raises(ValueError, match="Set calculate_per_token_loss=False"):
+                one_pass(cluster, CLIP, made=made).step()
 
     Setup(dp=2, blocks=True, microbatches=2, lengths=(4, 4), config=MOE | PER_TOKEN).run(work)
 
@@ -133,23 +189,53 @@ def test_a_group_with_model_parallel_peers_is_refused():
     Setup(tp=2, cp=2, pp=2).run(work)
 
 
+def configure(config, **changes):
+    """After its checks, which ask for a GPU. A name that is no field would test nothing."""
+    assert changes.keys() <= {field.name for field in dataclasses.fields(TransformerConfig)}
+    vars(config).update(changes)
+    return config
+
+
+@pytest.mark.skipif(MINOR < 21, reason="these settings are new in 0.21")
+@pytest.mark.parametrize("name", ["mtp_loss_early_backward", "moe_paged_stash"])
+def test_a_setting_under_which_a_dropped_graph_does_harm_is_an_obstacle(name):
+    config = Setup().transformer_config()
+    assert settings.obstacle_to_keeping(config, []) is None
+    assert settings.obstacle_to_keeping(configure(config, **{name: True}), []) == f"{name}=True"
+
+
 def test_unsupported_settings_are_refused_before_any_data_is_read():
     refusals = [
         ({"cuda_graph_impl": "local"}, 'Set cuda_graph_impl="none"'),
         ({"cuda_graph_impl": "full_iteration"}, 'Set cuda_graph_impl="none"'),
         ({"overlap_moe_expert_parallel_comm": True}, "Set overlap_moe_expert_parallel_comm=False"),
-        ({"hybrid_context_parallel": True}, "Set hybrid_context_parallel=False"),
-        ({"gtp_weight_remat_size": 2}, "Set gtp_weight_remat_size=1"),
+        ({"fp8": "hybrid"}, 'Set fp8_recipe="tensorwise"'),
         (PER_TOKEN | {"finalize_model_grads_func": None}, "Set config.finalize_model_grads_func"),
     ]
+    if MINOR < 21:
+        refusals += [({"hybrid_context_parallel": True}, "Set hybrid_context_parallel=False")]
+    else:
+        refusals += [
+            ({"dynamic_context_parallel": True}, "Set dynamic_context_parallel=False"),
+            ({"gtp_weight_remat_size": 2}, "Leave tensor_parallel_num_weight_shards out"),
+            ({"expert_gtp_weight_remat_size": 2}, "Leave expert_tensor_parallel_num_weight_shards"),
+        ]
 
     def work(cluster):
         for changes, remedy in refusals:
             job, data = Job(cluster, CLIP), iter([0])
-            vars(job.config).update(changes)
+            configure(job.config, **changes)
             with pytest.raises(ValueError, match=remedy):
                 job.step(data_iterator=data)
             assert list(data) == [0]
+
+        job = Job(cluster, SIGLIP, global_batch_schedule(SIGLIP.loss(), once="split"))
+        configure(job.config, cuda_graph_impl="transformer_engine")
+        with pytest.raises(ValueError, match="Leave `once` out"):
+            job.step()
+
+        settings.refuse_unsupported(configure(job.config, fp8="hybrid"), forward_only=True)
+        settings.refuse_unsupported(configure(job.config, fp8_recipe="tensorwise"), False)
 
     Setup(pp=2).run(work)
     with pytest.raises(ValueError, match='Use the default, grad_reduction="mean"'):

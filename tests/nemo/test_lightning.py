@@ -2,12 +2,14 @@
 
 import dataclasses
 import runpy
+from contextlib import nullcontext
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.trainer import call
 from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import DistributedOptimizer
 from nemo.lightning.megatron_parallel import CallbackConnector, MegatronParallel, MegatronStep
 
 from mpcl.integrations.nemo import ClipMegatronLoss, GlobalBatchCallback, SigLipMegatronLoss
@@ -118,6 +120,11 @@ def test_the_reductions_alone_span_the_data_parallel_group(layout):
         ):
             job = NemoJob(cluster, CASES[0], lambda output, _, n=count: output[:n], reduction)
             assert_exact(job, microbatch_by_microbatch(dense, 4))
+            assert not torch.nn.modules.module._global_forward_pre_hooks
+            if cluster.setup.pp == 1:
+                job.config.calculate_per_token_loss = True
+                with pytest.raises(ValueError, match="Set calculate_per_token_loss=False"):
+                    job.step()
             job.parallel.teardown_ddp()
 
     SETUPS[layout].run(work)
@@ -141,6 +148,34 @@ def test_lightnings_checkpoint_on_the_first_stage_holds_swavs_queue():
 
     (_, on_the_first_stage), (trained, _) = Setup(pp=2).run(work)
     assert trained.any() and torch.equal(on_the_first_stage, trained)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_callback_repairs_the_optimizer_for_as_long_as_the_trainer_runs(fails):
+    def build():
+        return vars(DistributedOptimizer)["_build_optimizer_group_ranges"]
+
+    class Linear(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def configure_optimizers(self):
+            seen.append(build())
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        def training_step(self, batch):
+            if fails:
+                raise KeyError
+            return self.layer(batch).sum()
+
+    stock, seen = build(), []
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    callbacks = [GlobalBatchCallback(CASES[0].loss())]
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, callbacks=callbacks, **quiet)
+    with pytest.raises(KeyError) if fails else nullcontext():
+        trainer.fit(Linear(), [torch.ones(1)])
+    assert seen[0] is not stock and build() is stock
 
 
 def test_a_reduction_has_nemos_return_shapes():

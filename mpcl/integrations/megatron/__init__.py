@@ -7,6 +7,7 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.embedder import as_embedder
     from mpcl.integrations.megatron.head import ContrastiveHead
     from mpcl.integrations.megatron.one_pass import microbatch_loss_func
+    from mpcl.integrations.megatron.private import mixed_dtype_optimizer
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
     from mpcl.integrations.megatron.towers import runs_tower
@@ -20,5 +21,6 @@ __all__ = [
     "global_batch_schedule",
     "install",
     "microbatch_loss_func",
+    "mixed_dtype_optimizer",
     "runs_tower",
 ]

@@ -1,8 +1,10 @@
 """The process groups of a Megatron model, whether passed in or taken from `parallel_state`."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from megatron.core import parallel_state
+from megatron.core.utils import get_model_config
 from torch.distributed import ProcessGroup, get_process_group_ranks
 
 from mpcl.comm import Peers
@@ -50,6 +52,39 @@ def data_parallel_group(pg_collection: Any, model: Any) -> ProcessGroup | None:
     if (group := getattr(model, "dp_group", None)) is not None:
         return group
     return parallel_state.get_data_parallel_group() if parallel_state.is_initialized() else None
+
+
+def of_model(parts: Sequence[Any]) -> tuple[ProcessGroup | None, ProcessGroup | None]:
+    """The data- and context-parallel groups of a model's chunks, or with none `parallel_state`'s.
+
+    The first is None if it is unknown, and the second if no context is split.
+    """
+    layers = list(_layers(parts[-1])) if parts else []
+    collections = [getattr(x, "pg_collection", None) for x in layers]
+    # A collection has only the fields that its maker set.
+    dps = [getattr(x, "dp_group", None) for x in layers]
+    dps += [getattr(x, "dp", None) for x in collections]
+    cps = [getattr(x, "cp", None) for x in collections]
+    if parallel_state.is_initialized():
+        dps.append(parallel_state.get_data_parallel_group())
+        cps.append(parallel_state.get_context_parallel_group())
+    dp, cp = (next((x for x in found if x is not None), None) for found in (dps, cps))
+    if not parts:
+        return dp, cp
+    size = get_model_config(parts[-1]).context_parallel_size
+    if size > 1 and (cp is None or cp.size() != size):
+        raise ValueError(
+            f"the model's config has context_parallel_size={size}, but its context-parallel group "
+            "is unknown. Give the model a `pg_collection` attribute, as Megatron's models have."
+        )
+    return dp, cp if size > 1 else None
+
+
+def _layers(model: Any) -> Iterator[Any]:
+    """The model, and what each of its wrappers wraps."""
+    while model is not None:
+        yield model
+        model = getattr(model, "module", None)
 
 
 def refuse_model_parallel_peers(peers: Peers, data_parallel: ProcessGroup) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from mpcl.comm import Peers, resolve
 from mpcl.integrations.head import capped_scale, normalized
-from mpcl.integrations.megatron.mixed_dtypes import repair_distributed_optimizer
 from mpcl.integrations.megatron.pooling import POOLINGS, Split, pool
+from mpcl.integrations.megatron.private import setting
 from mpcl.kernels import compute_dtype
 from mpcl.losses.common.options import one_of
 
@@ -22,7 +22,8 @@ class ContrastiveHead(nn.Module):
     It returns `(*features, logit_scale)`, and then `logit_bias` if it has one: the positional
     arguments of ClipLoss, SigLipLoss and RetrievalLoss. Tensor- and context-parallel peers all get
     the same features, and must build the head from the same seed. The scale and bias stay float32
-    under `Float16Module`; in bfloat16 the scale could move only in steps of 3%.
+    under `Float16Module`; in bfloat16 the scale could move only in steps of 3%. Before
+    megatron-core 0.21, build a distributed optimizer for them under `mixed_dtype_optimizer`.
 
     Args:
         config: Megatron's config.
@@ -72,7 +73,6 @@ class ContrastiveHead(nn.Module):
         )
         dtype = compute_dtype(config.params_dtype)
         self.logits = ScaleAndBias(logit_scale, max_logit_scale, logit_bias, learn_scale, dtype)
-        repair_distributed_optimizer()
 
     def forward(
         self,
@@ -127,7 +127,7 @@ class ContrastiveHead(nn.Module):
             tp = resolve(groups.tp if groups else parallel_state.get_tensor_model_parallel_group())
         if config.context_parallel_size > 1:
             cp = resolve(groups.cp if groups else parallel_state.get_context_parallel_group())
-            if needs_order and getattr(config, "attention_cp_layout", None) == "contiguous":
+            if needs_order and setting(config, "attention_cp_layout") == "contiguous":
                 raise ValueError(
                     "first- and last-token pooling and packed sequences need Megatron's zigzag "
                     'split. Leave attention_cp_layout="contiguous" out, or mark the token with a '

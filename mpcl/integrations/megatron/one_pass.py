@@ -1,35 +1,44 @@
 """An ordinary loss_func, for Megatron's unchanged schedule."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from megatron.core.pipeline_parallel import schedules
-from torch import Tensor
+import torch.distributed as dist
+from megatron.core.utils import get_model_config
+from torch import Tensor, nn
 
-from mpcl.integrations.megatron import settings
-from mpcl.integrations.megatron.groups import data_parallel_group, refuse_model_parallel_peers
+from mpcl.integrations.megatron import groups, private, settings
+from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.megatron.rerun import undo_if_rerun
 from mpcl.integrations.megatron.schedule import logged
-from mpcl.step import Faults, LossLike, Objective
+from mpcl.step import Buffers, Faults, LossLike, Objective
 from mpcl.step.objective import refuse_other_parameters
 from mpcl.step.output import REPORT
 
+# How often a backward has advanced each loss's state.
+_advances: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+
 
 def microbatch_loss_func(
-    loss: LossLike,
+    loss: LossLike, model: nn.Module | list[nn.Module] | None = None
 ) -> Callable[[Any], tuple[Tensor, Tensor, dict[str, Tensor]]]:
     """A one-pass loss_func whose negatives are one microbatch from each data-parallel rank.
 
     It takes the loss's arguments, as a tuple or a dict by name, and logs what
     `global_batch_schedule` does. The step's gradient is that of the mean over microbatches.
+
+    Args:
+        model: what the schedule is given, from which the config and the groups are read. By
+            default it is the Megatron model that ran last before the loss_func's first call.
     """
     Objective(loss)  # refuses a bad loss now
+    finder = ModelFinder(model)
 
     def loss_func(output: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        value, stats = one_microbatch(loss, output, counts_tokens=True)
+        value, stats = one_microbatch(loss, output, finder.find(), counts_tokens=True)
         # With a count of 1, Megatron takes the mean over microbatches and ranks in either mode.
         return value, torch.ones((), dtype=torch.int), stats
 
@@ -37,27 +46,25 @@ def microbatch_loss_func(
 
 
 def one_microbatch(
-    loss: LossLike, output: Any, counts_tokens: bool
+    loss: LossLike, output: Any, parts: Sequence[nn.Module], counts_tokens: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss over the data-parallel group, which may be scaled in place, and what to log.
 
     Args:
-        counts_tokens: the loss_func returns `(loss, count, stats)`, not `(loss, stats)`.
+        parts: the model's chunks, or none if it is unknown.
+        counts_tokens: the loss_func returns `(loss, count, stats)`, not `(loss, stats)`. Those
+            that return no count are NeMo's, which also serve programs without Megatron.
     """
-    schedule = _running_schedule()
-    training = torch.is_grad_enabled() and not schedule.get("forward_only")
-    factor = 1.0
-    if schedule and training:
-        _refuse_wrong_gradients(schedule["config"], counts_tokens)
-        # Megatron multiplies a loss without a count by cp, taking it for one rank's share.
-        factor = 1.0 if counts_tokens else 1 / schedule["config"].context_parallel_size
-    given = schedule.get("pg_collection")
-    group = data_parallel_group(given, schedule.get("model"))
-    cp = [] if given is None else [given.cp]
-    objective, faults = Objective(loss, group, token_axes=cp), Faults()
+    if parts:
+        private.require_fields(get_model_config(parts[-1]))
+    group, cp = groups.of_model(parts)
+    objective, faults = Objective(loss, group, token_axes=[] if cp is None else [cp]), Faults()
     if group is not None:
-        refuse_model_parallel_peers(objective.peers(), group)
-    if training:
+        groups.refuse_model_parallel_peers(objective.peers(), group)
+    elif parts or counts_tokens:
+        _refuse_unknown_group(objective)
+    has_graph = torch.is_grad_enabled()
+    if has_graph:
         undo_if_rerun(loss)
     outputs, arguments = [], {}
     with faults.recording():
@@ -69,25 +76,66 @@ def one_microbatch(
         refuse_other_parameters(value, outputs[0].tensors().values())
         return value
 
-    with nullcontext() if training else objective.evaluating():
+    # `forward_only` leaves grad mode on, so only a backward shows that this is training.
+    state = _State(loss)
+    with nullcontext() if has_graph else objective.evaluating():
         value, _ = objective.together(faults, outputs, work, trusts_ranks=True)
+    state.put_back()
     if faults.error:
         raise faults.error
     assert value is not None
     stats = objective.stats(value, [outputs[0].arguments.get(REPORT, {})])
-    surrogate = value.detach() + factor * (value - value.detach()) if factor != 1 else value.clone()
-    return surrogate, logged(value, stats)
+    # Megatron multiplies a loss without a count by cp, taking it for one rank's share.
+    factor = 1 if counts_tokens or cp is None else 1 / cp.size()
+
+    def on_backward(gradient: Tensor) -> Tensor:
+        if parts:
+            _refuse_wrong_gradients(get_model_config(parts[-1]), counts_tokens)
+            settings.refuse_unsaveable_optimizer(parts)
+        state.advance()
+        return gradient * factor
+
+    watched = value.clone()
+    if watched.requires_grad:
+        watched.register_hook(on_backward)
+    return watched.clone(), logged(value, stats)
 
 
-def _running_schedule() -> dict[str, Any]:
-    """The variables of the schedule that is asking for the loss. It tells a loss_func nothing."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_megatrons = frame.f_globals is vars(schedules)
-        if is_megatrons and frame.f_code.co_name.startswith("forward_backward_"):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
+class _State:
+    """What one call does to a loss's buffers, held back until that call's backward."""
+
+    def __init__(self, loss: object) -> None:
+        self._loss: nn.Module | None = None
+        if isinstance(loss, nn.Module) and next(loss.buffers(), None) is not None:
+            self._loss, self._count = loss, _advances.get(loss, 0)
+            self._buffers = Buffers(loss.modules())
+
+    def put_back(self) -> None:
+        if self._loss is not None:
+            before, self._buffers = self._buffers, Buffers(self._loss.modules())
+            before.restore()
+
+    def advance(self) -> None:
+        if self._loss is None:
+            return
+        if _advances.get(self._loss, 0) != self._count:
+            raise ValueError(
+                "the loss has state, which advances in backward, but its loss_func ran for the "
+                "next microbatch before this one's backward. Run each backward before the next "
+                "call, or use global_batch_schedule."
+            )
+        _advances[self._loss] = self._count + 1
+        self._buffers.restore()
+        self._loss = None
+
+
+def _refuse_unknown_group(objective: Objective) -> None:
+    is_named = objective.spec is not None and objective.spec.options.group is not None
+    if not is_named and dist.is_initialized() and dist.get_world_size() > 1:
+        raise ValueError(
+            "the data-parallel group is unknown, as parallel_state is not initialized. Use "
+            "microbatch_loss_func(loss, model), with the model that Megatron's DDP wraps."
+        )
 
 
 def _refuse_wrong_gradients(config: Any, counts_tokens: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.core import pipeline_parallel
 
+from mpcl.integrations.megatron.private import mixed_dtype_optimizer
 from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
 from mpcl.integrations.megatron.training_loop import without_missing_makefile
 from mpcl.step import Keep, LossLike, ReplayTolerance
@@ -38,7 +39,7 @@ def install(
 
     _rebind(previous, get_forward_backward_func)
     try:
-        with without_missing_makefile():
+        with without_missing_makefile(), mixed_dtype_optimizer():
             yield
     finally:
         is_open = False

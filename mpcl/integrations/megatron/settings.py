@@ -6,33 +6,45 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
-from megatron.core.package_info import MAJOR, MINOR
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 
+from mpcl.integrations.megatron import private
+from mpcl.integrations.megatron.head import ScaleAndBias
 from mpcl.step import Counts, Faults
 
-# The setting, and the value that mpcl needs. Older versions lack some.
+# The setting, and the value that mpcl needs.
 _NEEDED = {
     "overlap_moe_expert_parallel_comm": False,
     "hybrid_context_parallel": False,
+    "dynamic_context_parallel": False,
     "gtp_weight_remat_size": 1,
+    "expert_gtp_weight_remat_size": 1,
 }
-# The first four overwrite the gradient in what they take for a run's first microbatch. The others
-# hold activations in buffers that a run resets.
+# Megatron derives these settings from others, and would overwrite a value that the user gave.
+_REMEDIES = {
+    "gtp_weight_remat_size": "Leave tensor_parallel_num_weight_shards out",
+    "expert_gtp_weight_remat_size": "Leave expert_tensor_parallel_num_weight_shards out",
+}
 _NO_KEPT_GRAPHS = (
+    # These overwrite the gradient in what they take for a run's first microbatch.
     "fp8",
     "fp4",
     "use_kitchen",
     "quant_recipe",
+    # These hold activations in buffers that a run resets, or that only a backward frees.
     "cuda_graph_impl",
     "cpu_offloading",
     "fine_grained_activation_offloading",
     "defer_embedding_wgrad_compute",
+    "moe_paged_stash",
+    # This runs a backward inside a forward that has grad mode on.
+    "mtp_loss_early_backward",
 )
 
 
 def refuse_unsupported(config: Any, forward_only: bool) -> None:
+    private.require_fields(config)
     if config.cuda_graph_impl in ("local", "full_iteration"):
         raise ValueError(
             f"cuda_graph_impl={config.cuda_graph_impl!r} captures a full iteration, or the order "
@@ -40,8 +52,15 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
             'Set cuda_graph_impl="none".'
         )
     for name, needed in _NEEDED.items():
-        if (found := getattr(config, name, needed)) != needed:
-            raise ValueError(f"mpcl does not support {name}={found}. Set {name}={needed}.")
+        if (found := private.setting(config, name)) != needed:
+            remedy = _REMEDIES.get(name, f"Set {name}={needed}")
+            raise ValueError(f"mpcl does not support {name}={found}. {remedy}.")
+    if config.fp8 and config.fp8_recipe == "delayed" and not forward_only:
+        raise ValueError(
+            'under fp8_recipe="delayed" each microbatch moves the scales, so the second pass would '
+            'be quantised otherwise than the first. Set fp8_recipe="tensorwise", "blockwise" or '
+            '"mxfp8", which keep no history.'
+        )
     finalizes = forward_only or config.finalize_model_grads_func is not None
     if config.calculate_per_token_loss and not finalizes:
         raise ValueError(
@@ -50,13 +69,35 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
         )
 
 
+def refuse_unsaveable_optimizer(parts: Sequence[nn.Module]) -> None:
+    """Or the run would fail only at its first checkpoint. Only a stage with a head raises."""
+    if not private.BEFORE_0_21:
+        return
+    heads = (m for part in parts for m in part.modules() if isinstance(m, ScaleAndBias))
+    if not any(x.requires_grad for head in heads for x in head.parameters()):
+        return
+    if any(private.may_be_misindexed(x) for part in parts for x in part.parameters()):
+        raise ValueError(
+            "before megatron-core 0.21, the distributed optimizer cannot save ContrastiveHead's "
+            "float32 scale and bias among half-precision parameters. Build the optimizer inside "
+            "`with mpcl.integrations.megatron.mixed_dtype_optimizer():`."
+        )
+
+
 def refuse_short_first_pass(config: Any, counts: Counts, virtual_stages: int) -> None:
+    """And whatever else `once` cannot do."""
     if counts.first < 1:
         raise ValueError(
             f"once={counts.once} leaves none of the {sum(counts)} microbatches for the other "
             "tower. Count both towers' microbatches in num_microbatches."
         )
     stages, group = config.pipeline_model_parallel_size, config.microbatch_group_size_per_vp_stage
+    if stages > 1 and config.cuda_graph_impl == "transformer_engine":
+        raise ValueError(
+            'with pipeline stages, cuda_graph_impl="transformer_engine" shares its buffers in the '
+            "order of a plain step's microbatches, which `once` changes. Leave `once` out, or set "
+            'cuda_graph_impl="none".'
+        )
     if virtual_stages > 1 and (counts.first < group or 0 < counts.first % group < stages):
         raise ValueError(
             f"once={counts.once} leaves {counts.first} microbatches for the first pass, which the "
@@ -65,12 +106,12 @@ def refuse_short_first_pass(config: Any, counts: Counts, virtual_stages: int) ->
 
 
 def obstacle_to_keeping(config: Any, parts: Sequence[nn.Module]) -> str | None:
-    """A setting under which a graph is only valid within one run of the schedule."""
+    """A setting under which a graph can be neither kept for a later run nor built and dropped."""
     for name in _NO_KEPT_GRAPHS:
-        if (found := getattr(config, name, None)) and found != "none":
+        if (found := private.setting(config, name)) and found != "none":
             return f"{name}={found}"
     ddp_configs = (getattr(part, "ddp_config", None) for part in parts)
-    is_sharded = any(getattr(x, "use_megatron_fsdp", False) for x in ddp_configs)
+    is_sharded = any(x is not None and x.use_megatron_fsdp for x in ddp_configs)
     return "use_megatron_fsdp=True" if is_sharded else None
 
 
@@ -108,7 +149,7 @@ def compute_dtypes(config: Any) -> set[torch.dtype]:
 def swaps_messages(config: Any) -> bool:
     """Both neighbours are one rank, and its activations and gradients are taken for each other."""
     return (
-        (MAJOR, MINOR) < (0, 21)
+        private.BEFORE_0_21
         and config.batch_p2p_comm
         and config.pipeline_model_parallel_size == 2
         and config.virtual_pipeline_model_parallel_size is not None

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from mpcl.comm import all_gather
 from mpcl.extras import MissingExtraError
-from mpcl.integrations.megatron import global_batch_schedule
+from mpcl.integrations.megatron import global_batch_schedule, mixed_dtype_optimizer
+from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.nemo.losses import loss_and_stats
 from mpcl.losses import clip, siglip
 from mpcl.losses.common.base import Loss
@@ -32,9 +34,18 @@ class _Reduction(MegatronLossReduction):
     def __init__(self, loss: Loss) -> None:
         super().__init__()
         self.loss = loss
+        self._model: ModelFinder | None = None
+
+    def setup(self, batch: Any, forward_module: Any = None) -> None:
+        """NeMo calls this for each microbatch, with the arguments that it names."""
+        super().setup(batch)
+        if forward_module is not None:
+            self._model = ModelFinder(forward_module)
 
     def forward(self, batch: Any, forward_out: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        value, stats = loss_and_stats(self.loss, forward_out)
+        # Inside a reduction of the user's, NeMo does not set this one up.
+        self._model = self._model or ModelFinder()
+        value, stats = loss_and_stats(self.loss, forward_out, self._model.find())
         return value, _as_nemos(stats)
 
     def reduce(self, losses_reduced_per_micro_batch: Sequence[Mapping[str, Tensor]]) -> Tensor:
@@ -88,6 +99,18 @@ class GlobalBatchCallback(Callback):
         self.loss, self.keep, self.once, self.outputs = loss, keep, once, check_outputs(outputs)
         self.replay_tolerance = replay_tolerance
         self._schedule()  # refuses bad arguments now
+        self._patches = ExitStack()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning calls this before the strategy builds the optimizer."""
+        self._patches.enter_context(mixed_dtype_optimizer())
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._patches.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Lightning then skips `teardown`."""
+        self._patches.close()
 
     # Not on_megatron_step_start: NeMo's data sampler answers that later, with a copy of the step.
     def on_megatron_microbatches_start(self, step: Any) -> None:

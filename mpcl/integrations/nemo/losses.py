@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.comm import GroupLike, engine_group
-from mpcl.integrations.megatron.groups import data_parallel_group
+from mpcl.integrations.megatron import groups
+from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.megatron.one_pass import one_microbatch
 from mpcl.losses import clip, siglip
 from mpcl.losses.common.base import Loss
@@ -26,9 +27,10 @@ class ClipLoss(nn.Module):
         self.loss = clip.ClipLoss()
         self.local_loss, self.gather_with_grad = local_loss, gather_with_grad
         self.cache_labels = cache_labels
+        self._model = ModelFinder()
 
     def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        return loss_and_stats(self.loss, output_tensor)
+        return loss_and_stats(self.loss, output_tensor, self._model.find())
 
 
 class SigLipLoss(nn.Module):
@@ -52,24 +54,28 @@ class SigLipLoss(nn.Module):
         )
         self.cache_labels, self.rank, self.world_size = cache_labels, rank, world_size
         self.group, self.bidir = group, bidir
+        self._model = ModelFinder()
 
     def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        with engine_group(data_parallel_group(None, None)):
+        parts = self._model.find()
+        with engine_group(groups.of_model(parts)[0]):
             size = self.loss.peers().size
         if self.group is None and size != self.world_size:
             raise ValueError(
                 f"world_size is {self.world_size}, but the data-parallel group has {size} ranks. "
                 "Pass the ranks that share a batch as group=."
             )
-        value, stats = loss_and_stats(self.loss, output_tensor)
+        value, stats = loss_and_stats(self.loss, output_tensor, parts)
         return value, {"loss": stats["loss"][0]}
 
 
-def loss_and_stats(loss: Loss, output: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def loss_and_stats(
+    loss: Loss, output: Any, parts: Sequence[nn.Module]
+) -> tuple[Tensor, dict[str, Tensor]]:
     """NeMo's two-item form of a loss_func. A dict by name may stand for the tuple."""
     if not isinstance(output, Mapping):
         images, texts, *scalars = output
         # Under autocast one tower may end in float32 and the other in half precision.
         dtype = torch.promote_types(images.dtype, texts.dtype)
         output = images.to(dtype), texts.to(dtype), *(0.0 if x is None else x for x in scalars)
-    return one_microbatch(loss, output, counts_tokens=False)
+    return one_microbatch(loss, output, parts, counts_tokens=False)

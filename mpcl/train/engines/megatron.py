@@ -18,8 +18,12 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from mpcl.comm import all_sum, resolve
-from mpcl.integrations.megatron import global_batch_schedule, microbatch_loss_func, runs_tower
-from mpcl.integrations.megatron.mixed_dtypes import repair_distributed_optimizer
+from mpcl.integrations.megatron import (
+    global_batch_schedule,
+    microbatch_loss_func,
+    mixed_dtype_optimizer,
+    runs_tower,
+)
 from mpcl.train import apex
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
@@ -97,8 +101,8 @@ class MegatronEngine:
             bf16=bf16,
             use_distributed_optimizer=ddp_config.use_distributed_optimizer,
         )
-        repair_distributed_optimizer()
-        self.optimizer = get_megatron_optimizer(optimizer_config, [self.ddp])
+        with mixed_dtype_optimizer():
+            self.optimizer = get_megatron_optimizer(optimizer_config, [self.ddp])
         (self._inner,) = self.optimizer.chained_optimizers
         self.adam = self._inner.optimizer
 
@@ -110,7 +114,7 @@ class MegatronEngine:
             self.loss_func = lambda arguments: arguments
         else:
             self.forward_backward = get_forward_backward_func()
-            self.loss_func = microbatch_loss_func(loss)
+            self.loss_func = microbatch_loss_func(loss, self.ddp)
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         self.ddp.zero_grad_buffer()

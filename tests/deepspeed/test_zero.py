@@ -153,6 +153,21 @@ def test_control_deepspeed_still_forgets_the_loss_scale_at_stage_0():
     run_ranks(1, work)
 
 
+def test_too_many_terms_for_bfloat16_sums_are_refused():
+    def work(rank):
+        def step(microbatches, **settings):
+            engine = initialize(towers(), 2, bf16={"enabled": True}, **settings)
+            chunks = Batch([[1] * microbatches], dtype=torch.bfloat16).chunks(0)
+            return cached_backward(engine, CLIP.loss(), chunks)
+
+        assert step(32).isfinite()
+        assert step(33, data_types={"grad_accum_dtype": "fp32"}).isfinite()
+        with pytest.raises(ValueError, match=r"33 microbatches in bfloat16.*grad_accum_dtype"):
+            step(33)
+
+    run_ranks(1, work)
+
+
 def test_the_default_clipping_is_warned_of_once():
     def work(rank):
         engine = initialize(towers(), gradient_clipping=None)

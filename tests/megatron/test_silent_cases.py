@@ -293,11 +293,11 @@ def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
 
 def test_too_many_terms_for_bfloat16_sums_are_refused():
     def work(cluster):
-        job = Job(cluster, CLIP, microbatches=257)
+        job = Job(cluster, CLIP, microbatches=33)
         job.model = [
             DistributedDataParallel(job.config, DistributedDataParallelConfig(), *job.stages)
         ]
-        with pytest.raises(ValueError, match=r"257 microbatches in bfloat16.*grad_reduce_in_fp32"):
+        with pytest.raises(ValueError, match=r"33 microbatches in bfloat16.*grad_reduce_in_fp32"):
             job.step()
 
     Setup(dtype=torch.bfloat16).run(work)

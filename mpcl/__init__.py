@@ -14,7 +14,7 @@ from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.losses.siglip import SigLipLoss
 from mpcl.losses.swav import SwAVLoss, swav_loss
 from mpcl.step.pytorch import cached_backward
-from mpcl.step.state import is_replay
+from mpcl.step.replay import is_replay
 from mpcl.step.whole_batch import whole_batch
 
 __version__ = "0.1.0"

@@ -8,9 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mpcl.extras import needs_extra
-from mpcl.step import Keep, LossLike, ReplayTolerance, Step
-from mpcl.step.chunks import ChunkEngine, Outputs
-from mpcl.step.pytorch import PyTorchEngine
+from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance, Step, sequential
+from mpcl.step.pytorch import PyTorch
 
 with needs_extra("accelerate"):
     from accelerate import Accelerator, DistributedType
@@ -61,26 +60,33 @@ def run_step(
         is_last: False leaves DeepSpeed's optimizer step to a later call.
     """
     refuse_other_layouts(accelerator, model)
-    engine: ChunkEngine
+    engine: sequential.Engine
     if has_deepspeed := accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from mpcl.integrations.deepspeed.zero import ZeroEngine
+        from mpcl.integrations.deepspeed.engine import log_stats
+        from mpcl.integrations.deepspeed.zero import Zero
 
-        engine = ZeroEngine(model, chunks, once, outputs)
+        engine = Zero(model)
         weight *= model.gradient_accumulation_steps()  # type: ignore[operator]
         steps = is_last and accelerator.sync_gradients
         model.set_gradient_accumulation_boundary(steps)  # type: ignore[operator]
     else:
-        engine = PyTorchEngine(model, loss, chunks, once, outputs, accelerator.scaler)
-        if accelerator.num_processes > 1 and engine.group is None:
+        engine = PyTorch(model, accelerator.scaler)
+        if accelerator.num_processes > 1 and engine.layout.group is None:
             raise ValueError(
                 "nothing would reduce this model's gradients over the processes. "
                 "Pass the model that accelerator.prepare returned."
             )
-    engine.weight = weight
-    engine.autocast_dtype = _AUTOCAST_DTYPES.get(accelerator.mixed_precision)
-    step = engine.run(loss, keep, replay_tolerance)
-    if has_deepspeed and steps:  # as `accelerator.backward` does: its optimizer's step is a no-op
-        model.step()  # type: ignore[operator]
+    # Accelerate puts its autocast inside the model's forward.
+    engine.layout.dtypes = [
+        *engine.layout.dtypes,
+        _AUTOCAST_DTYPES.get(accelerator.mixed_precision),
+    ]
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance, "weight": weight}
+    step = sequential.run_step(engine, loss, chunks, once, outputs, **options)
+    if has_deepspeed:
+        log_stats(model, step.stats)
+        if steps:  # as `accelerator.backward` does: its optimizer's step is a no-op
+            model.step()  # type: ignore[operator]
     return step
 
 
@@ -106,6 +112,15 @@ def refuse_other_layouts(accelerator: Accelerator, model: nn.Module) -> None:
         raise ValueError(
             "nn.DataParallel cannot repeat its GPUs' random numbers. Start one process for each "
             "GPU, with torchrun or accelerate launch, or choose one with CUDA_VISIBLE_DEVICES."
+        )
+    if accelerator.fp8_backend == "TE" and not (
+        accelerator.te_recipe_handler and accelerator.te_recipe_handler.use_mxfp8_block_scaling
+    ):
+        raise ValueError(
+            "under Transformer Engine's delayed FP8 scaling each microbatch moves the scales, so "
+            "the second pass would be quantised otherwise than the first. Pass "
+            "TERecipeKwargs(use_mxfp8_block_scaling=True), or AORecipeKwargs(), which keep no "
+            "history."
         )
     if accelerator.has_lomo_optimizer:
         raise ValueError(

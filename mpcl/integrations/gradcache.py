@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from mpcl.comm import GroupLike, all_gather
 from mpcl.losses.common.inputs import describe
 from mpcl.step import RandomState, ReplayTolerance
 from mpcl.step.keep import Budget
 from mpcl.step.microbatches import Microbatches
-from mpcl.step.replay_check import ReplayCheck, check_tolerance
-from mpcl.step.state import forget_cached_weights, without_fast_path
+from mpcl.step.private import pytree
+from mpcl.step.replay import ReplayCheck, check_tolerance, forget_cached_weights, without_fast_path
+from mpcl.step.state import Habits, State
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 
@@ -32,8 +32,8 @@ def cached(
     """Make a model call return `(*reps, closure)`: its outputs as leaves without a graph.
 
     After the loss's backward, `closure(reps)` runs the call again, with the same random state and
-    autocast, and backpropagates the leaves' gradients. The buffers of a module that is `func` or
-    one of its arguments advance once.
+    autocast, and backpropagates the leaves' gradients. The state of a module that is `func` or
+    one of its arguments advances once.
 
     Example:
         >>> model = nn.Linear(3, 1)
@@ -58,17 +58,19 @@ class _Call:
 
     def __init__(self, func: Any, args: Any, kwargs: Any, tolerance: ReplayTolerance) -> None:
         self._run, self._tolerance = functools.partial(func, *args, **kwargs), tolerance
-        given = [func, getattr(func, "__self__", None), *tree_leaves((args, kwargs))]
+        given = [func, getattr(func, "__self__", None), *pytree.tree_leaves((args, kwargs))]
         modules = nn.ModuleList(x for x in given if isinstance(x, nn.Module))
         devices = {x.device for x in given if isinstance(x, Tensor)}
-        self._microbatch = Microbatches(modules, Budget(), lambda: RandomState(devices))
+        state = State(modules, Habits(), stored={})
+        self._microbatch = Microbatches(state, Budget(), lambda: RandomState(devices))
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", *([accelerator.type] if accelerator else []))
         ]
-        with without_fast_path():
-            outputs = _tensors(self._microbatch.run_first(self._run))
+        with without_fast_path(), self._microbatch.first_pass(0) as record:
+            record.output = outputs = _tensors(self._run())
+        self._microbatch.end_first_pass()
         self.leaves = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in outputs]
         forget_cached_weights(casts=True)
 
@@ -80,11 +82,14 @@ class _Call:
                 "Run the loss's backward first, then pass the tensors that came with the closure."
             )
         check = ReplayCheck(self._tolerance)
-        with self._microbatch.keeping_buffers():
+        state = self._microbatch.state
+        with ExitStack() as afterwards:
+            afterwards.callback(state.restore, state.snapshot())
             with ExitStack() as as_before, torch.enable_grad(), without_fast_path():
                 for kind, dtype, enabled in self._autocasts:
                     as_before.enter_context(torch.autocast(kind, dtype, enabled))
-                outputs = _tensors(self._microbatch.run_again(0, self._run))
+                with self._microbatch.second_pass(0) as record:
+                    outputs = record.output if record.is_kept else _tensors(self._run())
                 check.compare(0, _named(reps), _named(outputs))
             check.conclude()
             pairs = zip(outputs, reps, strict=True)

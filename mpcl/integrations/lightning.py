@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcl.step import Keep, LossLike, ReplayTolerance
-from mpcl.step.chunks import Outputs
-from mpcl.step.pytorch import PyTorchEngine
+from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance
+from mpcl.step.pytorch import PyTorch
+from mpcl.step.sequential import run_step
 
 __all__ = ["cached_backward"]
 
@@ -41,6 +41,7 @@ def cached_backward(
             f'mpcl does not support {type(trainer.strategy).__name__}. Use strategy="ddp", or '
             "shard the model under Accelerate."
         )
-    engine = PyTorchEngine(model, loss, chunks, once, outputs, getattr(precision, "scaler", None))
-    value = engine.run(loss, keep, replay_tolerance).value
+    engine = PyTorch(model, getattr(precision, "scaler", None))
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+    value = run_step(engine, loss, chunks, once, outputs, **options).value
     return precision.post_backward(value, lightning_module)

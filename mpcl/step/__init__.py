@@ -1,28 +1,32 @@
-"""The step that makes microbatches one batch. Read `step.py` first, then `engine.py`."""
+"""The step that makes microbatches one batch. Read `step.py` first, then `sequential.py`."""
 
-from mpcl.step.batch import copy_batch
-from mpcl.step.engine import Counts, Engine
 from mpcl.step.faults import DataEnded, Faults
 from mpcl.step.keep import Keep
+from mpcl.step.layout import Counts, Key, Layout
 from mpcl.step.objective import LossLike, Objective
+from mpcl.step.output import Outputs, check_outputs, copy_batch
 from mpcl.step.patch import patched
-from mpcl.step.replay_check import ReplayTolerance
-from mpcl.step.state import Buffers, RandomState
+from mpcl.step.replay import RandomState, ReplayTolerance
+from mpcl.step.stage import Message, Stage
 from mpcl.step.step import Step, check_options
 
 __all__ = [
-    "Buffers",
     "Counts",
     "DataEnded",
-    "Engine",
     "Faults",
     "Keep",
+    "Key",
+    "Layout",
     "LossLike",
+    "Message",
     "Objective",
+    "Outputs",
     "RandomState",
     "ReplayTolerance",
+    "Stage",
     "Step",
     "check_options",
+    "check_outputs",
     "copy_batch",
     "patched",
 ]

@@ -1,9 +1,9 @@
 """Holds a rank's error until the ranks meet, and decides whose error they all raise."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,15 +50,15 @@ class Faults:
         elif severity > self._fault.severity:
             self._fault = Fault(error, severity)
 
-    @contextmanager
-    def recording(self, later_stages: int = 0) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.record(error, later_stages)
+    def recording(self, later_stages: int = 0) -> "_Recording":
+        return _Recording(self, later_stages)
+
+    def clear(self) -> None:
+        """An error's traceback holds this object, which must not hold the error in turn."""
+        self._fault = None
 
     def share(
-        self, groups: Sequence[Peers], numbers: Mapping[str, float] | None = None
+        self, groups: Sequence[Peers], numbers: Mapping[str, Any] | None = None
     ) -> dict[str, Span]:
         """Learn the worst error of the ranks that `groups` connect, and each number's range."""
         # After a timeout the others have waited as long, and are giving up too.
@@ -86,6 +86,21 @@ class Faults:
         if self._fault.severity == _ENDED and not spans["has data"].high:
             raise StopIteration("the data iterator has ended on every rank")
         raise self._fault.error
+
+
+class _Recording:
+    """Not a generator, whose frame would tie the error and the failed forward into a cycle."""
+
+    def __init__(self, faults: Faults, later_stages: int) -> None:
+        self._faults, self._later_stages = faults, later_stages
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._faults.record(error, self._later_stages)
+        return isinstance(error, Exception)
 
 
 def fewest_groups(axes: Sequence[Peers]) -> list[Peers]:

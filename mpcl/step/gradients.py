@@ -1,32 +1,43 @@
 """Collects the microbatches' outputs, runs the loss on them, and hands each its gradient."""
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from mpcl.comm import Span, all_sum, neighbour_exchange
+from mpcl.errors import ReplayError
 from mpcl.losses.common.backward import Gradient, with_gradients
 from mpcl.losses.common.base import Scorer
 from mpcl.step.faults import Faults
-from mpcl.step.objective import Objective, refuse_other_parameters
-from mpcl.step.output import REPORT, Output, is_scalar, map_tensors
-from mpcl.step.replay_check import ReplayCheck
+from mpcl.step.objective import Objective, refuse_other_parameters, rowless
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, map_tensors, tensors_of
+from mpcl.step.private import pytree
+from mpcl.step.replay import RandomState, ReplayCheck, rounding
+
+_LOCAL_VALUE = (
+    "the loss's value differs between the ranks, from {:.6g} to {:.6g}, and {}, so it is not the "
+    "whole batch's. Use mpcl.whole_batch(fn, gather=True) to give the function all ranks' rows, or "
+    "reduce over them with mpcl.global_mean or mpcl.all_gather. If the mean of the ranks' values "
+    "is what you want, pass gather=False."
+)
 
 
 class GradientCache:
     """The last stage's share of a step.
 
     Args:
-        reduced: see `Engine.reduced_parameters`.
+        reduced: the parameters that the loss may reach only through the model's output. None
+            stands for any.
     """
 
     def __init__(
         self, objective: Objective, check: ReplayCheck, reduced: Iterable[Tensor] | None = None
     ) -> None:
-        self._objective, self.check, self._reduced = objective, check, reduced
+        self._objective, self._check, self._reduced = objective, check, reduced
         self._shared_names = objective.shared_names
         self._constant = objective.spec.constant if objective.spec else ()
         # Each microbatch's tensors as leaves, whose `.grad` is the cache.
@@ -37,43 +48,61 @@ class GradientCache:
         self._reports: list[Mapping[str, Any]] = []
         self._scorer: Scorer | None = None
         self._scale: Tensor | float | None = None
+        self._result: Tensor | None = None
         self.value: Tensor | None = None
         self.stats: dict[str, Tensor] = {}
+        # The loss's own parameters.
+        self.parameters: list[Tensor] = []
 
     def collect(self, output: Output) -> None:
-        output = output.map(Tensor.detach)
-        self._reports.append(output.arguments.get(REPORT, {}))
-        for name in self._shared_names & output.arguments.keys():
-            if name not in self._means:
-                self._means[str(name)] = _Mean(output.arguments[name])
-            elif name not in self._constant:
-                self._means[str(name)].add(output.arguments[name])
+        """Without grad mode nothing shows which tensors have a graph, so any float may."""
+        knows = torch.is_grad_enabled()
+        output = output.map(
+            lambda x: x.detach().requires_grad_(x.requires_grad if knows else x.is_floating_point())
+        )
+        self._reports.append(map_tensors(Tensor.detach, output.arguments.get(REPORT, {})))
+        with torch.no_grad():
+            for name in self._shared_names & output.arguments.keys():
+                if name not in self._means:
+                    self._means[str(name)] = _Mean(output.arguments[name])
+                elif name not in self._constant:
+                    self._means[str(name)].add(output.arguments[name])
         self._leaves.append(self._compared(output))
 
-    def solve(self, faults: Faults, scale: Tensor | float | None, has_once: bool) -> bool:
+    def solve(
+        self, faults: Faults, scale: Tensor | float | None, has_once: bool, probes: bool
+    ) -> bool:
         """Run the loss, or open it for `score`. Returns whether all ranks know of any fault.
 
         Args:
             scale: the engine's loss scale, without which half-precision gradients would
                 underflow; None to compute only the value.
+            probes: whether to try a function whose value differs between ranks on other rows.
         """
         objective = self._objective
         # A one-element scale would broadcast a 0-dim gradient.
         self._scale = scale.reshape(()) if isinstance(scale, Tensor) else scale
 
-        def work() -> None:
+        def work(learning: set[Any]) -> None:
             if has_once:
                 self._scorer = objective.scorer(arguments)
             else:
-                self._take_value(objective.call(arguments))
+                self._take_value(objective.call(arguments) if arguments else self._call(learning))
 
         with objective.evaluating() if scale is None else torch.enable_grad():
+            arguments = {}
             with faults.recording():
                 if faults.error is None:
-                    self._leaves = [output.map(_as_leaf) for output in self._leaves]
-                    self._shared = {name: mean.as_leaf() for name, mean in self._means.items()}
-                    arguments = objective.joined(self._leaves, self._shared, has_once)
-            return objective.together(faults, [*self._leaves, Output(self._shared)], work)[1]
+                    self._shared = {name: mean.value() for name, mean in self._means.items()}
+                    if objective.is_built_in:
+                        self._make_leaves(None)
+                        arguments = objective.joined(self._leaves, self._shared, has_once)
+            outputs = [*self._leaves, Output(self._shared)]
+            _, spans = objective.together(faults, outputs, work, self._figures)
+        if spans and faults.error is None:
+            with faults.recording():
+                self._check_value(spans, probes)
+        return spans is not None
 
     def score(self, output: Output) -> Tensor:
         """The surrogate of a microbatch of `once`."""
@@ -107,12 +136,19 @@ class GradientCache:
             return zero_gradients(learned)
         leaves = self._leaves[index].tensors()
         if is_replay:
-            self.check.compare(index, leaves, self._compared(output).tensors())
+            self._check.compare(index, leaves, self._compared(output).tensors())
         shares = dict.fromkeys(leaves, 1)
         for name, mean in self._means.items():
             of_mean = Output({name: self._shared[name]}).tensors()
             leaves |= of_mean
             shares |= dict.fromkeys(of_mean, mean.count)
+        if late := [
+            n for n, x in tensors.items() if x.requires_grad and not leaves.get(n, x).requires_grad
+        ]:
+            raise ReplayError(
+                f"{late[0]} has a graph in the second pass, and had none in the first. "
+                "Let forward build the same graph in both."
+            )
         pairs = []
         for name, x in learned.items():
             if x.requires_grad:
@@ -132,13 +168,116 @@ class GradientCache:
         if self._objective.spec is not None:
             self._objective.spec.stats = self.stats
 
+    def clear(self) -> None:
+        self._leaves, self._means, self._shared, self._scorer = [], {}, {}, None
+
+    def _make_leaves(self, learning: set[Any] | None) -> None:
+        """None stands for every argument."""
+
+        def leaves(arguments: Mapping[Any, Any]) -> dict[Any, Any]:
+            return {
+                name: map_tensors(
+                    _as_leaf if not learning or name in learning else Tensor.detach, x
+                )
+                for name, x in arguments.items()
+            }
+
+        self._leaves = [Output(leaves(output.arguments)) for output in self._leaves]
+        self._shared = leaves(self._shared)
+
+    def _call(self, learning: set[Any]) -> Tensor:
+        """A function gets what a direct call would: constants as such, and no leaves."""
+        self._make_leaves(learning)
+        try:
+            return self._call_on(self._leaves)
+        except (RuntimeError, IndexError) as error:
+            names = [x for x in rowless(self._leaves) if x not in self._shared_names]
+            if names and self._objective.spec and type(error) in (RuntimeError, IndexError):
+                raise type(error)(
+                    f"{error} The microbatches' {' and '.join(names)} were joined as rows. Name "
+                    "a scale, or anything else that has none, in whole_batch's `shared`."
+                ) from error
+            raise
+
+    def _call_on(self, outputs: Sequence[Output]) -> Tensor:
+        shared = Output(self._shared).cloned().arguments
+        return self._objective.call(self._objective.joined([x.cloned() for x in outputs], shared))
+
+    def _columns(self) -> dict[str, list[Tensor]]:
+        """The microbatches' parts of each tensor that has rows."""
+        columns: dict[str, list[Tensor]] = {}
+        without = {*rowless(self._leaves)}
+        for output in self._leaves:
+            for name, x in output.without([MICROBATCH_LOSS, *self._shared_names]).tensors().items():
+                if name not in without and x.ndim:
+                    columns.setdefault(name, []).append(x.detach())
+        return dict(sorted(columns.items()))
+
+    def _figures(self) -> dict[str, Any]:
+        if self._objective.is_built_in or self._objective.peers().size == 1:
+            return {}
+        columns = self._columns().values()
+        rows = [sum(map(len, parts)) for parts in columns]
+        widths = [{(x.shape[1:], x.dtype) for x in parts} for parts in columns]
+        can_deal = len(set(rows)) == 1 and rows[0] > 1 and all(len(x) == 1 for x in widths)
+        return {
+            "value": 0.0 if self._result is None else self._result.nan_to_num(0, 0, 0),
+            "is finite": self._result is not None and self._result.isfinite(),
+            "rows": zlib.crc32(repr(rows).encode()),
+            "widths": can_deal and zlib.crc32(repr(widths).encode()),
+        }
+
+    def _check_value(self, spans: Mapping[str, Span], probes: bool) -> None:
+        """The ranks' gradients are averaged, so values that differ stand for their mean."""
+        assert self.value is not None and self._result is not None
+        objective, peers, (low, high) = self._objective, self._objective.peers(), spans["value"]
+        narrow = {x.dtype for parts in self._columns().values() for x in parts}
+        tolerance = rounding(self._result, (x for x in narrow if x.is_floating_point))
+        tolerance *= max(abs(low), abs(high))
+        if high - low <= tolerance or not spans["is finite"].low:
+            return
+        if self._scale is not None and not objective.is_trusted:
+            if spans["rows"].varies:
+                raise ValueError(
+                    _LOCAL_VALUE.format(low, high, "they hold different numbers of rows")
+                )
+            can_deal = spans["widths"].low and not spans["widths"].varies
+            if probes and can_deal and self._change_when_dealt_anew(tolerance) > tolerance:
+                reason = "their mean changes when the same rows are dealt to other ranks"
+                raise ValueError(_LOCAL_VALUE.format(low, high, reason))
+        self.value = all_sum(peers, self.value.clone()) / peers.size
+
+    def _change_when_dealt_anew(self, tolerance: float) -> float:
+        """Of the ranks' mean value, after each has passed half its rows on. It is zero for a
+        function that is random or has state, of which this can tell nothing.
+        """
+        objective, generators = self._objective, RandomState()
+        with objective.evaluating(), objective.in_group():
+            dealt = {}
+            for name, parts in self._columns().items():
+                rows = torch.cat(parts)
+                half = neighbour_exchange(rows[: len(rows) // 2], objective.peers().group)
+                rows = torch.cat([half, rows[len(half) :]])
+                dealt[name] = list(rows.split([len(x) for x in parts]))
+            others = [
+                x.replaced({name: dealt[name].pop(0) for name in x.tensors() if dealt.get(name)})
+                for x in self._leaves
+            ]
+            same, other = self._call_on(self._leaves), self._call_on(others)
+        generators.restore()
+        drifts = (same - self._result).abs() > tolerance  # type: ignore[operator]
+        sums = all_sum(objective.peers(), torch.stack([_wide(other) - same, drifts]))
+        change, any_drifts = sums.tolist()
+        return 0.0 if any_drifts else abs(change) / objective.peers().size
+
     def _take_value(self, value: Tensor) -> None:
+        self._result = value.detach()
         value = self._objective.with_microbatch_loss(value, self._leaves)
         self.value = value.detach().clone()
         if self._scale is not None and value.requires_grad:
             outputs = [*self._leaves, Output(self._shared)]
             leaves = [item for output in outputs for item in output.tensors().items()]
-            refuse_other_parameters(value, (x for _, x in leaves), self._reduced)
+            self.parameters = refuse_other_parameters(value, (x for _, x in leaves), self._reduced)
             with torch.autocast(value.device.type, enabled=False):
                 (_wide(value) * self._scale).backward()
             self._learned = {name for name, x in leaves if x.grad is not None}
@@ -155,19 +294,25 @@ class _Mean:
     def __init__(self, first: Any) -> None:
         self._first, self.count = map_tensors(_wide_scalar, first), 1
         self._offsets: Any = None
+        self._learns = any(x.requires_grad for x in tensors_of(first))
 
     def add(self, term: Any) -> None:
-        offsets = tree_map(lambda x, first: x - first if _is_float(x) else 0, term, self._first)
+        self._learns |= any(x.requires_grad for x in tensors_of(term))
+        offsets = pytree.tree_map(
+            lambda x, first: x - first if _is_float(x) else 0, term, self._first
+        )
         if self._offsets is not None:
-            offsets = tree_map(lambda x, y: x + y, self._offsets, offsets)
+            offsets = pytree.tree_map(lambda x, y: x + y, self._offsets, offsets)
         self._offsets, self.count = offsets, self.count + 1
 
-    def as_leaf(self) -> Any:
+    def value(self) -> Any:
         def mean(first: Any, offset: Any) -> Any:
             return first + offset / self.count if _is_float(first) else first
 
-        value = self._first if self.count == 1 else tree_map(mean, self._first, self._offsets)
-        return map_tensors(_as_leaf, value)
+        value = (
+            self._first if self.count == 1 else pytree.tree_map(mean, self._first, self._offsets)
+        )
+        return map_tensors(_as_leaf if self._learns else Tensor.detach, value)
 
 
 def zero_gradients(tensors: Mapping[str, Tensor]) -> Tensor:

@@ -7,16 +7,13 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 from weakref import WeakSet
 
 import torch
 from torch import nn
 
-from mpcl.step.engine import Counts
-
-if TYPE_CHECKING:
-    from mpcl.step.microbatches import Record
+from mpcl.step.layout import Counts
 
 # A count, "all", or a size such as "12GiB".
 Keep: TypeAlias = int | str
@@ -57,6 +54,12 @@ class Budget:
     count: float = 0
     room: float = math.inf
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # Whether the first pass builds graphs at all.
+    builds: bool = False
+    # Whether this rank may keep a graph that it had not planned to.
+    may_deviate: bool = True
+    # Whether it keeps any output that has no graph.
+    takes_free: bool = False
     # Other ranks may yet make this one drop a graph.
     settles: bool = False
     # Every graph is measured, for the log.
@@ -66,9 +69,14 @@ class Budget:
         """Whether this microbatch is kept whatever its graph takes."""
         return index < self.count and self.room == math.inf and not self.settles
 
-    def take(self, size: int) -> bool:
+    def measures(self, index: int) -> bool:
+        return self.builds and (self.logs or (index < self.count and self.room < math.inf))
+
+    def take(self, index: int, size: int, has_graph: bool) -> bool:
         """Make room for a graph, if there is any."""
-        fits = size <= self.room
+        if self.takes_free and not has_graph:
+            return True
+        fits = index < self.count and size <= self.room
         self.room -= size * fits
         return fits
 
@@ -88,12 +96,10 @@ def warn_once(model: nn.Module, obstacle: str) -> None:
         )
 
 
-def log(model: nn.Module, counts: Counts, parts: Sequence[Sequence["Record"]]) -> None:
-    """What this step kept, and what more memory would buy."""
+def log(model: nn.Module, counts: Counts, kept: Sequence[int], replayed: Sequence[int]) -> None:
+    """What this step kept, and what more memory would buy, from the sizes of all parts' graphs."""
     _logged.add(model)
-    records = [record for part in parts for record in part[: counts.first]]
-    kept, replayed = ([x for x in records if x.is_kept == flag] for flag in (True, False))
-    twice = len(replayed) / len(parts)
+    twice = counts.first * len(replayed) / (len(kept) + len(replayed))
     message = (
         f"kept the graphs of {counts.first - twice:g} of {counts.first} microbatches, "
         f"in {_mebibytes(kept)}."
@@ -110,5 +116,5 @@ def log(model: nn.Module, counts: Counts, parts: Sequence[Sequence["Record"]]) -
     logger.info(message)
 
 
-def _mebibytes(records: Sequence["Record"]) -> str:
-    return f"{sum(record.graph_bytes for record in records) / 2**20:,.1f} MiB"
+def _mebibytes(sizes: Sequence[int]) -> str:
+    return f"{sum(sizes) / 2**20:,.1f} MiB"

@@ -1,129 +1,141 @@
-"""Runs one part of the model on each microbatch, and holds what its second pass needs."""
+"""One part of the model over a step's microbatches: what each keeps, and how it is run again."""
 
-import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
-from mpcl.step.graph_size import run_measured
+from mpcl.step.graph import Graph, is_parameter, nodes_behind, saved_tensors
 from mpcl.step.keep import Budget
-from mpcl.step.state import Buffers, RandomState, forget_cached_weights, replaying, tensors_of
-
-Run = Callable[[], Any]
+from mpcl.step.output import tensors_of
+from mpcl.step.replay import RandomState, forget_cached_weights, replaying
+from mpcl.step.state import Changes, Snapshot, State, fingerprint
 
 
 @dataclass
 class Record:
-    """A kept microbatch has its output. Any other has the state that its forward began with."""
+    """A kept microbatch has its output. Any other has the generators that it began with."""
 
-    random_state: RandomState | None = None
-    # None after another replay, which leaves the buffers as this one found them.
-    buffers: Buffers | None = None
-    output: Any = None
+    is_padding: bool = False
     is_kept: bool = False
+    output: Any = None
     graph_bytes: int = 0
+    random_state: RandomState | None = None
+    # The model as this forward left it, which is how its backward and the next replay find it.
+    after: Snapshot | None = None
+    changes: Changes | None = None
+    # In an audit, the constants that a kept graph has saved, with their fingerprints.
+    saved: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    # The parameters that its graph reaches, and that forward has since frozen.
+    frozen: list[Tensor] = field(default_factory=list)
 
     def drop_graph(self) -> None:
-        self.output, self.is_kept = None, False
+        self.output, self.is_kept, self.saved = None, False, []
 
 
 class Microbatches:
-    """The generators and the buffers end as if each microbatch had run once, in order."""
+    """The generators and the model's state end as if each microbatch had run once, in order.
+
+    The first pass builds a graph even if it then drops it, so that both passes take the same
+    branches and kernels.
+    """
 
     def __init__(
         self,
-        model: nn.Module,
+        state: State,
         budget: Budget,
         random_state: Callable[[], RandomState],
-        loss: object = None,
+        audits: bool = False,
     ) -> None:
-        self._model, self._budget, self._random_state = model, budget, random_state
-        # A loss that is a part of the model advances its own state, once.
-        of_loss = set(loss.modules()) if isinstance(loss, nn.Module) else set()
-        self._modules = [module for module in model.modules() if module not in of_loss]
-        self._lazy = self._count_lazy()
-        self.records: list[Record] = []
-        self._final_buffers: Buffers | None = None
-        # Whether the last replay will leave the buffers as they should end.
-        self._replays_end_on_time = True
+        self.state, self._budget, self._audits = state, budget, audits
+        self._random_state = random_state
+        self.records: dict[int, Record] = {}
+        # What the next replay starts from, and what the step is to leave.
+        self._resume, self._final = state.snapshot(), None
 
-    def run_first(self, run: Run, padding: bool = False) -> Any:
-        budget, index, record = self._budget, len(self.records), Record()
-        if not budget.is_certain(index):
+    @contextmanager
+    def first_pass(self, number: int, padding: bool = False) -> Iterator[Record]:
+        """The block runs the forward, and sets the record's `output`."""
+        budget, state = self._budget, self.state
+        record = self.records[number] = Record(padding)
+        if not budget.is_certain(number):
             record.random_state = self._random_state()
-            if not self.records or self.records[-1].is_kept:
-                record.buffers = Buffers(self._modules)
-        self.records.append(record)
-        may_keep = index < budget.count
-        with self._padding(padding), torch.set_grad_enabled(may_keep or bool(self._lazy)):
-            output = self._run(
-                run, record, budget.room if may_keep and not self._lazy else math.inf
-            )
-        record.is_kept = (may_keep and budget.take(record.graph_bytes)) | self._initialised_lazies()
-        if record.is_kept:
-            record.output = output
-            if not budget.settles:
-                record.random_state = record.buffers = None
-        self._replays_end_on_time = not (record.is_kept or padding)
-        return output
+        # A lazy module draws its weights in its first forward, which cannot be repeated.
+        builds = budget.builds or state.is_lazy
+        can_keep = builds and (budget.may_deviate or state.is_lazy)
+        with self._forward(padding):
+            device = budget.device if budget.measures(number) else None
+            with torch.set_grad_enabled(builds), Graph(device, state.tensors) as graph:
+                yield record
+            outputs = [x for x in tensors_of(record.output) if x.requires_grad]
+            record.changes = changes = state.after_forward(can_keep)
+            record.graph_bytes = graph.size if outputs else 0
+            must_keep = can_keep and (changes.set_up or bool(changes.overwritten))
+            record.is_kept = budget.take(number, record.graph_bytes, bool(outputs)) or must_keep
+            if record.is_kept:
+                record.after = state.snapshot(by_forward=True)
+                record.saved = _constants_behind(outputs) if self._audits else []
+            else:
+                graph.free(outputs)
+                record.drop_graph()
 
-    def run_once(self, run: Run, padding: bool) -> Any:
-        self._replays_end_on_time = False
-        forget_cached_weights()
-        with self._padding(padding):
-            return run()
-
-    def run_again(self, index: int, run: Run) -> Any:
-        record = self.records[index]
-        if record.is_kept:
-            output, record.output = record.output, None
-            return output
-        assert record.random_state is not None
-        if not (self._replays_end_on_time or self._final_buffers):
-            self._final_buffers = Buffers(self._modules)
-        if record.buffers:
-            record.buffers.restore()
-        with replaying(record.random_state):
-            return self._run(run, record)
-
-    def restore_buffers(self) -> None:
-        if self._final_buffers:
-            self._final_buffers.restore()
-        self._final_buffers = None
+    def end_first_pass(self) -> None:
+        self._final = self.state.snapshot(by_forward=True)
 
     @contextmanager
-    def keeping_buffers(self) -> Iterator[None]:
-        buffers = Buffers(self._modules)
-        try:
-            yield
-        finally:
-            buffers.restore()
-
-    def _run(self, run: Run, record: Record, limit: float = math.inf) -> Any:
-        forget_cached_weights()
-        if not (torch.is_grad_enabled() and (limit < math.inf or self._budget.logs)):
-            return run()
-        output, record.graph_bytes = run_measured(run, self._model, self._budget.device, limit)
-        return output
+    def once(self, padding: bool) -> Iterator[Record]:
+        record = Record(padding)
+        self.finish()
+        with self._forward(padding):
+            yield record
+            record.changes = self.state.after_forward(can_keep=True)
+            record.after = self.state.snapshot(by_forward=True)
+        if not padding:
+            self._final = record.after
 
     @contextmanager
-    def _padding(self, is_padding: bool) -> Iterator[None]:
+    def second_pass(self, number: int) -> Iterator[Record]:
+        """The block runs the forward again, unless the record is kept. Call it in their order."""
+        record = self.records[number]
+        if record.is_kept:
+            assert record.after is not None
+            self.state.restore(record.after)
+            yield record
+        else:
+            assert record.random_state is not None
+            self.state.restore(self._resume)
+            forget_cached_weights()
+            with replaying(record.random_state):
+                yield record
+            record.after = self.state.snapshot()
+        if not record.is_padding:
+            self._resume = record.after
+
+    def finish(self) -> None:
+        """Leave the model as one pass would have."""
+        if self._final is not None:
+            self.state.restore(self._final)
+
+    @contextmanager
+    def _forward(self, is_padding: bool) -> Iterator[None]:
         """Padding leaves no trace."""
-        with ExitStack() as stack:
-            if is_padding:
-                stack.enter_context(self.keeping_buffers())
-                stack.enter_context(replaying(self._random_state()))
+        forget_cached_weights()
+        self.state.before_forward()
+        if not is_padding:
             yield
+            return
+        before = self.state.snapshot(by_forward=True)
+        with replaying(self._random_state()):
+            yield
+        self.state.snapshot(by_forward=True)  # which learns what this forward changed
+        self.state.restore(before)
 
-    def _initialised_lazies(self) -> bool:
-        """A lazy module draws its weights in its first forward, which cannot be repeated."""
-        before, self._lazy = self._lazy, self._lazy and self._count_lazy()
-        return self._lazy < before
 
-    def _count_lazy(self) -> int:
-        return sum(map(is_lazy, tensors_of(self._model)))
+def _constants_behind(outputs: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Engines free and move parameters and activations by design, so those are left out."""
+    saved = saved_tensors(nodes_behind(outputs))
+    constants = {x: None for x in saved if not (x.requires_grad or is_parameter(x))}
+    return [(x, fingerprint(x)) for x in constants]

@@ -12,6 +12,7 @@ from mpcl.comm import (
     DEFAULT_TIMEOUT,
     GroupLike,
     Peers,
+    Span,
     all_sum,
     also_agreeing,
     engine_group,
@@ -24,9 +25,10 @@ from mpcl.losses.clip import image_text_contrastive_loss
 from mpcl.losses.common.base import Loss, Scorer, overrides_forward
 from mpcl.losses.common.inputs import describe
 from mpcl.losses.swav import swav_loss
+from mpcl.step import private
 from mpcl.step.faults import Faults
-from mpcl.step.graph import nodes_behind
-from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output
+from mpcl.step.graph import leaves_behind
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, tensors_of
 from mpcl.step.whole_batch import WholeBatch
 
 LossLike: TypeAlias = Callable[..., Tensor]
@@ -42,7 +44,7 @@ class Objective:
     """An mpcl loss, a `whole_batch` function, or a plain callable, which takes lists.
 
     Args:
-        group, averages, token_axes: those of `Engine`.
+        group, averages, token_axes: those of `Layout`.
     """
 
     def __init__(
@@ -60,15 +62,17 @@ class Objective:
             raise ValueError(
                 f"this function cannot merge microbatches. Use {module}, which is the same loss."
             )
-        inner = getattr(loss, "_orig_mod", loss)  # under torch.compile
+        inner = private.uncompiled(loss)
         self.loss, self._group, self._token_axes = loss, group, token_axes
         # What knows the names of the arguments and how to join them.
         self.spec = inner if isinstance(inner, Loss) else None
         self.shared_names = {*self.spec.shared, *self.spec.constant} if self.spec else set()
         self._options = self.spec.options if self.spec else None
-        self._is_built_in = self.spec is not None and not isinstance(inner, WholeBatch)
-        self._sums = self._options is not None and self._options.grad_reduction == "sum"
-        if self._sums and averages:
+        self.is_built_in = self.spec is not None and not isinstance(inner, WholeBatch)
+        # Whether the user answers for a function whose value differs between ranks.
+        self.is_trusted = isinstance(inner, WholeBatch) and inner.gather is not None
+        self.sums = self._options is not None and self._options.grad_reduction == "sum"
+        if self.sums and averages:
             raise ValueError(
                 'the loss has grad_reduction="sum", but this engine averages gradients over the '
                 'data-parallel group. Use the default, grad_reduction="mean".'
@@ -84,14 +88,14 @@ class Objective:
         return Output.of(output, self.spec)
 
     def check_once(self) -> None:
-        owners = [self.spec, getattr(self.spec, "loss", None)] if self._is_built_in else []
+        owners = [self.spec, getattr(self.spec, "loss", None)] if self.is_built_in else []
         if own := next((x for x in owners if x is not None and overrides_forward(x)), None):
             raise ValueError(
                 f"`once` does not call the loss's forward, which {type(own).__name__} overrides. "
                 "Pass all the microbatches together, and save their second forward with `keep`."
             )
         if not (self.spec and self.spec.rows_stand_alone()):
-            name = type(self.spec).__name__ if self._is_built_in else "a function"
+            name = type(self.spec).__name__ if self.is_built_in else "a function"
             raise ValueError(
                 "`once` needs a loss that scores each row of its first argument without the "
                 "others: SigLipLoss, RetrievalLoss without all_pairs, directions or hardness, or "
@@ -125,7 +129,7 @@ class Objective:
         value = self.loss(*args, **keywords)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ValueError(f"the loss must return a one-element tensor; got {describe(value)}.")
-        if torch.is_grad_enabled() and not (value.requires_grad or self._is_built_in):
+        if torch.is_grad_enabled() and not (value.requires_grad or self.is_built_in):
             raise ValueError("the loss's result has no gradient. Return it without detaching it.")
         return value.reshape(())
 
@@ -150,39 +154,46 @@ class Objective:
         self,
         faults: Faults,
         outputs: Sequence[Output],
-        work: Callable[[], _Result],
+        work: Callable[[set[Any]], _Result],
+        figures: Callable[[], Mapping[str, Any]] = dict,
         trusts_ranks: bool = False,
-    ) -> tuple[_Result | None, bool]:
+    ) -> tuple[_Result | None, dict[str, Span] | None]:
         """Do `work`, which calls the loss, unless a rank has a fault or gave other arguments.
 
-        Returns its result, and whether every rank of the loss's group now knows of any fault. If
-        not, one may have come after the loss's last message.
+        Returns its result, and the ranges of `figures` if the ranks of the loss's group have met
+        since. If they have not, a fault may have come after the loss's last message.
 
         Args:
+            work: gets the names of the arguments that have a graph. Under a function those are
+                any rank's, so that its collectives run backward on all ranks or on none.
             trusts_ranks: a loss's `handshake=False` holds here too.
         """
         peers, settings = self.peers(), {"what the model returns": given_names(outputs)}
         shakes_hands = self._options is not None and self._options.handshake
-        stays_silent = trusts_ranks and self._is_built_in and not shakes_hands
+        stays_silent = trusts_ranks and self.is_built_in and not shakes_hands
         result = None
         with metered() as traffic, faults.recording(), self.in_group():
             if faults.error is None:
+                names, masks = _learning(outputs)
                 if not (shakes_hands or stays_silent):
-                    handshake(peers, "the loss", settings=settings, device=faults.device)
+                    own = {"learns": masks[0]}
+                    masks = handshake(
+                        peers, "the loss", settings=settings, numbers=own, device=faults.device
+                    )["learns"]
+                learning = {n for i, n in enumerate(names) if any(int(x) & _bit(i) for x in masks)}
                 with also_agreeing(settings if shakes_hands else {}):
-                    result = work()
+                    result = work(learning)
         error = faults.error
         is_late = traffic.operations and not isinstance(error, _RAISED_BY_ALL)
-        if stays_silent or (self._is_built_in and (error is None or is_late)):
-            return result, peers.size == 1
+        if stays_silent or (self.is_built_in and (error is None or is_late)):
+            return result, {} if peers.size == 1 else None
         # A function can fail on one rank alone, so its ranks meet even when all is well.
         try:
-            faults.share([peers])
+            return result, faults.share([peers], figures())
         except RankMismatchError as mismatch:
             # We met the others in a handshake of the loss. They now come here too.
             faults.record(mismatch)
-            faults.share([peers])
-        return result, True
+            return result, faults.share([peers], figures())
 
     def in_group(self) -> Any:
         return engine_group(self._group)
@@ -196,7 +207,7 @@ class Objective:
         total, count = (_total(column, zero) for column in zip(*pairs, strict=True))
         sums, ranks = self._sum_over_ranks(torch.stack([total, count]).detach())
         # An engine that averages will divide the gradient by the number of ranks.
-        total = sums[0] + (1 if self._sums else ranks) * (total - total.detach())
+        total = sums[0] + (1 if self.sums else ranks) * (total - total.detach())
         return value + total / torch.where(sums[1] == 0, 1, sums[1])
 
     def stats(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
@@ -235,7 +246,7 @@ class Objective:
 
     def _omitted(self) -> dict[str, None]:
         """A built-in loss's optional argument may lack a default, as in open_clip's signature."""
-        return dict.fromkeys(self.spec.optional) if self.spec and self._is_built_in else {}
+        return dict.fromkeys(self.spec.optional) if self.spec and self.is_built_in else {}
 
     def _check_names(self, names: Sequence[str], has_once: bool) -> None:
         assert self.spec is not None
@@ -272,19 +283,41 @@ def given_names(outputs: Sequence[Output]) -> list[str]:
 
 def refuse_other_parameters(
     value: Tensor, inputs: Iterable[Tensor], among: Iterable[Tensor] | None = None
-) -> None:
+) -> list[Tensor]:
     """Raise if `value` depends on a parameter that did not come through `inputs`.
 
-    With `among`, only those parameters are refused.
+    With `among`, only those parameters are refused, and the others are returned.
     """
-    refused = None if among is None else set(map(id, among))
-    for node in nodes_behind([value], stop_at=inputs):
-        if hasattr(node, "variable") and (refused is None or id(node.variable) in refused):
-            raise ValueError(
-                "the loss uses a parameter that is not in the model's output, so the engine "
-                "would neither scale nor reduce its gradient. Make it part of the model, and "
-                "return it."
-            )
+    others = leaves_behind([value], stop_at=inputs)
+    if others and (among is None or not set(among).isdisjoint(others)):
+        raise ValueError(
+            "the loss uses a parameter that is not in the model's output, so the engine would "
+            "neither scale nor reduce its gradient. Make it part of the model, and return it."
+        )
+    return others
+
+
+def rowless(outputs: Sequence[Output]) -> list[str]:
+    """The tensors that are a single number in every microbatch."""
+    columns: dict[str, bool] = {}
+    for output in outputs:
+        for name, x in output.without([MICROBATCH_LOSS]).tensors().items():
+            columns[name] = columns.get(name, True) and is_scalar(x) and x.ndim < 2
+    return [name for name, is_number in columns.items() if is_number]
+
+
+def _learning(outputs: Sequence[Output]) -> tuple[list[Any], list[float]]:
+    """The arguments' names, and as one number those that have a graph on this rank."""
+    learns: dict[Any, bool] = {}
+    for name, value in (item for output in outputs for item in output.arguments.items()):
+        if value is not None:
+            learns[name] = learns.get(name) or any(x.requires_grad for x in tensors_of(value))
+    names = sorted(learns, key=repr)
+    return names, [sum({_bit(index) for index, name in enumerate(names) if learns[name]})]
+
+
+def _bit(index: int) -> int:
+    return 1 << min(index, 52)  # exact in float64
 
 
 def _is_index(name: object) -> bool:

@@ -1,24 +1,29 @@
 """The step in plain PyTorch, under DDP and under FSDP2."""
 
-import sys
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from mpcl.comm import Span, all_max, resolve
-from mpcl.step.chunks import ChunkEngine, Outputs
-from mpcl.step.ddp import Replicas, wrappers_around
-from mpcl.step.fsdp import Shards
-from mpcl.step.half_sums import HalfSums
+from mpcl.comm import Span
+from mpcl.step import private
 from mpcl.step.keep import Keep
+from mpcl.step.layout import Layout
 from mpcl.step.objective import LossLike
-from mpcl.step.replay_check import ReplayTolerance
+from mpcl.step.output import Outputs
+from mpcl.step.replay import ReplayTolerance
+from mpcl.step.replicas import highest
+from mpcl.step.sequential import Engine, run_step
 from mpcl.step.step import Step
+from mpcl.step.wrappers import Replicas, Shards
+
+# In half precision `.grad` takes this many terms before it is moved to the total.
+_TERMS = 8
+# What DeepSpeed's optimizers leave on a parameter.
+_DEEPSPEED_MARKS = frozenset(["ds_id", "param_idx_in_group", "_hp_mapping"])
 
 
 def cached_backward(
@@ -67,125 +72,128 @@ def cached_backward(
             f"model must be an nn.Module; got {type(model).__name__}. Wrap the towers in one, so "
             "that their buffers and their DDP or FSDP2 wrappers can be found."
         )
-    engine = PyTorchEngine(model, loss, chunks, once, outputs, scaler)
-    return engine.run(loss, keep, replay_tolerance).value
+    engine = PyTorch(model, scaler)
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+    return run_step(engine, loss, chunks, once, outputs, **options).value
 
 
-class PyTorchEngine(ChunkEngine):
-    def __init__(
-        self,
-        model: nn.Module,
-        loss: LossLike,
-        chunks: Iterable[Any],
-        once: Iterable[Any],
-        outputs: Outputs,
-        scaler: torch.amp.GradScaler | None,
-    ) -> None:
-        self.shards, self._scaler = Shards(model), scaler
-        units, wrappers = self.shards.units, _find_ddp(model, _may_be_wrapped(loss))
-        self._replicas, self._half_sums = Replicas(wrappers), HalfSums(model.parameters())
-        self.averages, self.pads = False, self._replicas.records_graph
-        if wrappers:
-            self.group, self.averages = wrappers[0].process_group, not wrappers[0]._comm_hooks
-        elif units:
-            self.group, self.averages = self.shards.group(), units[0].gradient_divide_factor is None
-        super().__init__(model, chunks, once, outputs)
-        if units:
-            self.run_in_lockstep()
-            root = getattr(model, "_orig_mod", model)
-            self.sharded_root = root if root in self.shards.roots else None
+class PyTorch(Engine):
+    def __init__(self, model: nn.Module, scaler: torch.amp.GradScaler | None) -> None:
+        _refuse_deepspeed(model)
+        self._shards, self._replicas = shards, replicas = Shards(model), Replicas(model)
         # As they are now: FSDP2 swaps them for whole ones during the step.
-        self._parameters = [p for owner in (model, *wrappers) for p in owner.parameters()]
+        self._parameters = dict(model.named_parameters())
+        self._scaler, self._half_sums = scaler, _HalfSums(self._parameters.values())
+        devices = (parameter.device for parameter in self._parameters.values())
+        layout = Layout(
+            parts=[model],
+            device=next(devices, torch.device("cpu")),
+            pads=replicas.records_graph,
+            averages=False,
+            reduced=[*replicas.parameters(), *shards.parameters()],
+            outside_kinds=(Tensor,),
+            loss_may_learn=True,
+            may_switch=not (shards.units or replicas.is_static),
+        )
+        if shards.units:
+            layout.group = shards.group()
+            layout.averages = shards.units[0].gradient_divide_factor is None
+            # It may keep its shards on the host.
+            layout.device, layout.stored = shards.units[0].device, self._parameters
+            layout.dtypes = {unit.mp_policy.param_dtype for unit in shards.units}
+        if replicas.wrappers:
+            layout.group = replicas.wrappers[0].process_group
+            layout.averages = not private.has_comm_hook(replicas.wrappers[0])
+        super().__init__(model, layout)
+        if shards.units:
+            self.run_in_lockstep()
+            root = private.uncompiled(model)
+            self.sharded_root = root if root in shards.roots else None
 
-    def watching(self) -> AbstractContextManager[None]:
-        return self.shards.watching(self.note_collective, skip=self.sharded_root)
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        with self._replicas.deferring(), self._shards.watching(self.collectives, self.sharded_root):
+            yield
 
-    def first_pass(self, step: Step) -> None:
-        self._replicas.begin()
-        with self._replicas.deferring():
-            super().first_pass(step)
-
-    def second_pass(self, step: Step) -> None:
-        with self._replicas.deferring():
-            super().second_pass(step)
-        self._replicas.end(failed=False)
+    def loss_scale(self) -> float:
+        return self._scaler.get_scale() if self._scaler else 1.0
 
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
+        replicas, shards = self._replicas, self._shards
+        if surrogate is None and self.sharded_root is not None and shards.units:
+            surrogate = shards.placeholder(self.sharded_root)
+
         def run(value: Tensor | None = surrogate) -> None:
             if value is not None:
                 (self._scaler.scale(value) if self._scaler else value).backward()
-                self.shards.reduce_leftovers()
+                shards.reduce_leftovers()
 
-        replicas = self._replicas
         self._half_sums.before_backward(is_last)
         if replicas.is_static and (is_last or replicas.records_graph):
             # No placeholder can repeat a static graph, so a failed rank must be heard first.
-            step.conclude() if is_last else step.meet()
+            step.meet()
             replicas.reduce_static(step.value if surrogate is None else surrogate, run)
         elif is_last:
             replicas.reduce(run)
         else:
             run()
+        if is_last:
+            shards.reshard()
+            step.ignore(shards.wholes())
+            with step.faults.recording():
+                shards.check()
 
-    def loss_scale(self) -> float:
-        return self._scaler.get_scale() if self._scaler else 1.0
-
-    def reduced_parameters(self) -> Sequence[Tensor]:
-        return [] if self.group is None else self._parameters
-
-    def device(self) -> torch.device:
-        # FSDP2 may keep its shards on the host.
-        return self.shards.units[0].device if self.shards.units else super().device()
-
-    def dtypes(self) -> set[torch.dtype]:
-        return super().dtypes() | {unit.mp_policy.param_dtype for unit in self.shards.units}
+    def own_rows_parameters(self) -> Iterable[Tensor]:
+        return [*self._parameters.values(), *self._shards.wholes(experts=False)]
 
     def numbers(self) -> dict[str, float]:
-        unused = {*self._replicas.unused, *self.shards.unused()}
-        self._is_used = [parameter not in unused for parameter in self._parameters]
-        return super().numbers() | {"used": zlib.crc32(bytes(self._is_used))}
+        unused = {*self._replicas.unused, *self._shards.unused()}
+        self._is_used = [int(p not in unused) for p in self.layout.reduced or ()]
+        return {"used": zlib.crc32(bytes(self._is_used))}
 
-    def finish(self, numbers: Mapping[str, Span]) -> None:
+    def finish(self, step: Step, spans: Mapping[str, Span]) -> Mapping[str, Tensor | None]:
         """A parameter that no rank used keeps `grad=None`, or weight decay would change it."""
-        super().finish(numbers)
         is_used = self._is_used
-        if numbers["used"].varies:
-            peers = resolve(self.group)
-            flags = torch.tensor(is_used, dtype=torch.int64, device=peers.device(self.device()))
-            is_used = all_max(peers, flags).tolist()
-        for parameter, used in zip(self._parameters, is_used, strict=True):
+        if spans["used"].varies:
+            is_used = highest(step.replicas, is_used, self.layout.device)
+        for parameter, used in zip(self.layout.reduced or (), is_used, strict=True):
             if not used:
                 parameter.grad = None
-
-    def abandon(self) -> None:
-        self._replicas.end(failed=True)
-        self.shards.abandon()
+        replicated = set(self._replicas.replicated() if step.audits else ())
+        return {name: p.grad for name, p in self._parameters.items() if p in replicated}
 
 
-def _may_be_wrapped(loss: LossLike) -> bool:
-    """With a local loss, a rank may use the bare module on its own."""
-    return getattr(getattr(loss, "options", None), "group", None) != "local"
-
-
-def _find_ddp(model: nn.Module, may_be_wrapped: bool) -> list[DistributedDataParallel]:
-    composable = sys.modules.get("torch.distributed._composable.replicate")
-    if any(isinstance(module, getattr(composable, "DDP", ())) for module in model.modules()):
-        raise ValueError(
-            "cached_backward does not support the composable replicate(). "
-            "Wrap the model in torch.nn.parallel.DistributedDataParallel."
-        )
-    inside = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
-    looks_around = may_be_wrapped and not inside
-    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
-    if engine and (isinstance(model, engine) or (looks_around and wrappers_around(model, engine))):
+def _refuse_deepspeed(model: nn.Module) -> None:
+    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__)
+    if is_engine or any(not _DEEPSPEED_MARKS.isdisjoint(vars(p)) for p in model.parameters()):
         raise ValueError(
             "the model is a DeepSpeed engine, or a part of one. "
             "Use mpcl.integrations.deepspeed.cached_backward, and pass the engine."
         )
-    around = wrappers_around(model, DistributedDataParallel) if looks_around else []
-    if len(around) > 1:
-        raise ValueError(
-            "the model is a part of several DistributedDataParallel modules. "
-            "Pass the one that is to reduce its gradients."
-        )
-    return inside or around
+
+
+class _HalfSums:
+    """Adds up many chunks' gradients in half precision without losing the small terms.
+
+    It is Kahan's summation, with `.grad` as the compensation, and costs one more copy of it.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._parameters = [p for p in parameters if p.dtype.itemsize == 2]
+        self._totals: dict[Tensor, Tensor] = {}
+        self._terms = 0
+
+    @torch.no_grad()
+    def before_backward(self, is_last: bool) -> None:
+        if is_last:  # whose gradient is reduced as it comes
+            while self._totals:
+                parameter, total = self._totals.popitem()
+                assert parameter.grad is not None
+                parameter.grad += total
+        elif self._terms and self._terms % _TERMS == 0:
+            for parameter in self._parameters:
+                if (grad := parameter.grad) is not None and not grad.is_sparse:
+                    old = self._totals.get(parameter, 0)
+                    self._totals[parameter] = new = old + grad
+                    grad -= new - old
+        self._terms += 1

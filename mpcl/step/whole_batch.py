@@ -2,19 +2,24 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from numbers import Number
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
+from mpcl.comm import all_gather, engine_group, gather_objects
 from mpcl.losses.common.base import Loss
 from mpcl.losses.common.options import Options
+from mpcl.step import private
+from mpcl.step.output import leaves_of, map_leaves, map_tensors
 
 
 def whole_batch(
-    fn: Callable[..., Tensor], shared: Sequence[str] = ("logit_scale", "logit_bias")
+    fn: Callable[..., Tensor],
+    shared: Sequence[str] = ("logit_scale", "logit_bias"),
+    gather: bool | None = None,
 ) -> Loss:
     """Make `fn` a loss that the step calls on each argument's rows, joined over the microbatches.
 
@@ -22,6 +27,9 @@ def whole_batch(
         fn: takes the model's outputs by the names of its parameters, and returns the loss. In it,
             an mpcl loss's `group=None` stands for the engine's data-parallel group.
         shared: the parameters that have no rows, and are averaged over the microbatches.
+        gather: True gives `fn` the rows of all ranks, so a loss written for one process runs
+            unchanged. False gives it this rank's, and takes the mean of the ranks' results on
+            trust. None gives it this rank's, and refuses a result that is not the whole batch's.
 
     Example:
         >>> import mpcl
@@ -38,35 +46,62 @@ def whole_batch(
         raise ValueError(f"fn must be a function or a loss object; got {fn!r}.")
     if isinstance(shared, str) or not all(isinstance(name, str) for name in shared):
         raise ValueError(f'shared must list names, such as ("logit_scale",); got {shared!r}.')
-    return fn if isinstance(fn, Loss) else WholeBatch(fn, tuple(shared))
+    if not (gather is None or isinstance(gather, bool)):
+        raise ValueError(f"gather must be True, False or None; got {gather!r}.")
+    return fn if isinstance(fn, Loss) else WholeBatch(fn, tuple(shared), gather)
 
 
 class WholeBatch(Loss):
-    def __init__(self, fn: Callable[..., Tensor], shared: tuple[str, ...]) -> None:
+    def __init__(
+        self, fn: Callable[..., Tensor], shared: tuple[str, ...], gather: bool | None
+    ) -> None:
         # Whatever `fn` does, the step cannot count on a handshake in it.
         super().__init__(Options(handshake=False))
-        self.fn, self.shared = fn, shared
+        self.fn, self.shared, self.gather = fn, shared, gather
         parameters = self.signature().parameters.values()
         by_position = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.positional = tuple(p.name for p in by_position if p.default is p.empty)
         self.optional = tuple(p.name for p in by_position if p.default is not p.empty)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        value = self.fn(*args, **kwargs)
+        if self.gather:
+            names = (*self.positional, *self.optional, *[""] * len(args))
+            args = tuple(map(self._gathered, names, args))
+            kwargs = {name: self._gathered(name, kwargs[name]) for name in sorted(kwargs)}
+        with engine_group("local") if self.gather else nullcontext():
+            value = self.fn(*args, **kwargs)
         self.stats = dict(getattr(self.fn, "stats", {}))
         return value
 
     def signature(self) -> inspect.Signature:
-        fn = getattr(self.fn, "_orig_mod", self.fn)
+        fn = private.uncompiled(self.fn)
         return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
 
+    def _gathered(self, name: str, value: Any) -> Any:
+        if name in self.shared:
+            return value
+        if _is_numbers(value):
+            return [number for part in gather_objects(self.peers(), value) for number in part]
+        return map_tensors(all_gather, value)
+
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
-        if all(type(x) is list and all(isinstance(n, Number) for n in x) for x in parts):
+        if all(map(_is_numbers, parts)):
             return [number for part in parts for number in part]
 
-        def join(*leaves: Any) -> Tensor:
+        columns = [leaves_of(part, name) for part in parts]
+        if any(column.keys() != columns[0].keys() for column in columns):
+            raise ValueError(f"{name} holds other items in some microbatches. Return them alike.")
+
+        def join(path: str, _: Any) -> Tensor | None:
+            leaves = [column[path] for column in columns]
+            if all(x is None for x in leaves):
+                return None
             if not all(isinstance(x, Tensor) and x.ndim for x in leaves):
-                raise ValueError(f"{name} has no rows to join. Name it in whole_batch's `shared`.")
+                raise ValueError(f"{path} has no rows to join. Name it in whole_batch's `shared`.")
             return torch.cat(leaves)
 
-        return tree_map(join, *parts)
+        return map_leaves(join, parts[0], name)
+
+
+def _is_numbers(x: Any) -> bool:
+    return type(x) is list and all(isinstance(item, Number) for item in x)

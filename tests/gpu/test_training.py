@@ -7,7 +7,7 @@ from torch import nn
 
 import mpcl
 from mpcl.losses import reference
-from mpcl.step import patched, state
+from mpcl.step import RandomState, patched
 from tests.gpu import DEVICE, ON_GPU
 from tests.harness.batches import DENSE, every_option, gradients, leaves
 from tests.harness.compare import assert_equal, relative_error
@@ -117,7 +117,7 @@ def test_a_replay_draws_the_same_dropout_and_leaves_the_generator_as_one_pass_wo
         grad, draw, _ = cached(model, keep=keep)
         assert_equal(grad, expected, 1e-10)
         assert torch.equal(draw, next_draw)
-    with patched(state.RandomState, "restore", lambda _: None):
+    with patched(RandomState, "restore", lambda _: None):
         assert relative_error(cached(model, replay_tolerance=None)[0], expected) > 0.1
 
 

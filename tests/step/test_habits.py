@@ -675,8 +675,8 @@ def test_the_error_for_a_second_scale_points_to_shared(shape):
 
 
 def rounding_apart(x):
-    """As a GPU's kernels do with and without a graph."""
-    return x * (1 + 2e-4) if torch.is_grad_enabled() else x
+    """As a GPU's kernels do from one run to the next."""
+    return x * (1 + 2e-4) if mpcl.is_replay() else x
 
 
 def float32_products(precision):

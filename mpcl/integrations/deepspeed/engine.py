@@ -1,16 +1,17 @@
 """What both adapters need to know of an engine, and the settings that they refuse."""
 
-import sys
 import warnings
 from collections.abc import Mapping
 from weakref import WeakSet
 
 import torch
 from deepspeed import DeepSpeedEngine, checkpointing
+from deepspeed.moe.utils import is_moe_param
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 
-from mpcl.step import Engine
-from mpcl.step.state import Tracker
+from mpcl.integrations.deepspeed import private
+from mpcl.step import Layout
 
 _warned: WeakSet[DeepSpeedEngine] = WeakSet()
 
@@ -24,6 +25,7 @@ def check_engine(engine: DeepSpeedEngine) -> None:
         raise ValueError(
             f"engine must be what deepspeed.initialize returned; got {type(engine).__name__}."
         )
+    private.require_names(engine)
     stage = engine.zero_optimization_stage()
     if stage == 0 and engine.fp16_enabled():
         raise ValueError(
@@ -40,7 +42,7 @@ def check_engine(engine: DeepSpeedEngine) -> None:
             "mpcl does not support DeepSpeed's sequence parallelism. Set sequence_parallel_size "
             "to 1, or use context parallelism through mpcl.integrations.megatron."
         )
-    if "gradient_clipping" not in engine._config._param_dict and engine not in _warned:
+    if "gradient_clipping" not in private.users_config(engine) and engine not in _warned:
         _warned.add(engine)
         warnings.warn(
             'the DeepSpeed config has no "gradient_clipping", so gradients are clipped to a norm '
@@ -62,36 +64,36 @@ def clips_unwrapped_gradients(engine: DeepSpeedEngine) -> bool:
     return engine.gradient_clipping() > 0 and not wrapped
 
 
-class EngineView(Engine):
-    """What the step asks of either kind of DeepSpeed engine."""
+def layout_of(engine: DeepSpeedEngine) -> Layout:
+    trackers = (checkpointing.get_cuda_rng_tracker(), private.megatrons_tracker())
+    layout = Layout(
+        parts=[engine.module],
+        device=torch.device(engine.device),
+        group=engine.data_parallel_group,
+        model_axes=[engine.mpu.get_model_parallel_group()] if engine.mpu else [],
+        engine_attributes=private.MODULE_ATTRIBUTES,
+        trackers=[x for x in trackers if x is not None and x.get_states()],
+        dtypes=[engine.torch_autocast_dtype()] if engine.torch_autocast_enabled() else [],
+    )
+    if engine.get_data_types()[1] == torch.bfloat16:
+        layout.float32_sums_remedy = 'Set "data_types": {"grad_accum_dtype": "fp32"}'
+    if loss_scale(engine) != 1:
+        layout.outside_problem = "DeepSpeed would leave the loss scale in its gradient"
+    return layout
 
-    engine: DeepSpeedEngine
 
-    def describe(self, engine: DeepSpeedEngine) -> None:
-        self.engine, self.group = engine, engine.data_parallel_group
-        self.model_axes = [engine.mpu.get_model_parallel_group()] if engine.mpu else []
-        if engine.get_data_types()[1] == torch.bfloat16:
-            self.float32_sums_remedy = 'Set "data_types": {"grad_accum_dtype": "fp32"}'
+def loss_scale(engine: DeepSpeedEngine) -> float:
+    if engine.torch_autocast_z0_gradscaler:
+        return engine.torch_autocast_z0_gradscaler.get_scale()
+    return float(getattr(engine.optimizer, "loss_scale", 1.0))
 
-    def loss_scale(self) -> float:
-        if self.engine.torch_autocast_z0_gradscaler:
-            return self.engine.torch_autocast_z0_gradscaler.get_scale()
-        return float(getattr(self.engine.optimizer, "loss_scale", 1.0))
 
-    def trackers(self) -> list[Tracker]:
-        megatron = sys.modules.get("megatron.core.tensor_parallel.random")
-        found = [
-            checkpointing.get_cuda_rng_tracker(),
-            getattr(megatron, "_CUDA_RNG_STATE_TRACKER", None),
-        ]
-        return [tracker for tracker in found if tracker is not None and tracker.get_states()]
-
-    def device(self) -> torch.device:
-        return torch.device(self.engine.device)
-
-    def dtypes(self) -> set[torch.dtype]:
-        autocasts = self.engine.torch_autocast_enabled()
-        return super().dtypes() | ({self.engine.torch_autocast_dtype()} if autocasts else set())
+def replicated_gradients(engine: DeepSpeedEngine) -> dict[str, Tensor | None]:
+    """After a reduction. ZeRO keeps its gradients in shards, and so has none to compare."""
+    if engine.zero_optimization() or isinstance(engine.optimizer, BF16_Optimizer):
+        return {}
+    parameters = engine.module.named_parameters()
+    return {name: p.grad for name, p in parameters if p.requires_grad and not is_moe_param(p)}
 
 
 def log_stats(engine: DeepSpeedEngine, stats: Mapping[str, Tensor]) -> None:

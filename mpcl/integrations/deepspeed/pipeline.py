@@ -1,17 +1,36 @@
 """The step in DeepSpeed's pipeline."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from deepspeed import PipelineEngine
+from deepspeed import PipelineEngine, checkpointing
 from torch import Tensor
 
 from mpcl.comm import gather_objects, resolve
-from mpcl.integrations.deepspeed.engine import check_engine, clips_unwrapped_gradients, log_stats
-from mpcl.integrations.deepspeed.stage import Stage
+from mpcl.integrations.deepspeed import private
+from mpcl.integrations.deepspeed.engine import (
+    check_engine,
+    clips_unwrapped_gradients,
+    layout_of,
+    log_stats,
+    loss_scale,
+)
+from mpcl.integrations.deepspeed.instructions import Instructions
 from mpcl.losses.swav import SwAVLoss
-from mpcl.step import Keep, LossLike, ReplayTolerance, Step, check_options
+from mpcl.step import (
+    Counts,
+    DataEnded,
+    Keep,
+    Layout,
+    LossLike,
+    ReplayTolerance,
+    Step,
+    check_options,
+    copy_batch,
+    patched,
+)
 
 
 class PipelineLoss:
@@ -38,8 +57,8 @@ class PipelineLoss:
         replay_tolerance: ReplayTolerance = "auto",
     ) -> None:
         check_options(loss, keep, replay_tolerance)
-        self._keep = keep
-        self._loss, self._arguments, self._tolerance = loss, arguments, replay_tolerance
+        self._loss, self._arguments = loss, arguments
+        self._options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
         self._is_running = self._has_trained = False
 
     def __call__(self, outputs: Any, labels: Any) -> Tensor:
@@ -48,7 +67,7 @@ class PipelineLoss:
                 "a PipelineLoss needs the whole batch. Call pipeline_loss.train_batch(engine, "
                 "data_iter) or its eval_batch, not the engine's."
             )
-        return outputs  # `Stage` has made the model return its loss
+        return outputs  # `Instructions` has made the model return its loss
 
     def train_batch(self, engine: PipelineEngine, data_iter: Iterator[Any] | None = None) -> Tensor:
         """Take one optimizer step, and return the global loss on every rank.
@@ -81,25 +100,35 @@ class PipelineLoss:
     def _run(
         self, engine: PipelineEngine, source: Any, count: int, training: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The last stage's value and stats, on every stage."""
-        stage = Stage(engine, source, count, self._arguments, lambda: self._check(engine, training))
-        options: Any = {"keep": self._keep, "replay_tolerance": self._tolerance}
-        step = Step(stage, self._loss, training=training, **options)
-        self._is_running = True
-        try:
-            step.run()
-        finally:
-            self._is_running = False
-        results = None
-        if engine.is_last_stage():
-            results = torch.stack([x.double() for x in (step.value, *step.stats.values())]).tolist()
-        peers = resolve(engine.grid.get_pipe_parallel_group(), step.objective.timeout)
-        names, results = gather_objects(peers, (list(step.stats), results), engine.device)[-1]
-        value, *numbers = torch.tensor(results, device=engine.device)
-        stats = dict(zip(names, numbers, strict=True))
-        if step.objective.spec is not None:
-            step.objective.spec.stats = stats
-        return value, stats
+        step = Step(self._loss, _layout(engine), training=training, **self._options)
+        with step, patched(self, "_is_running", True):
+            batches = []
+            with step.faults.recording():
+                self._check(engine, training)
+                if engine.is_first_stage() or engine.is_last_stage():
+                    batches = _read(engine, source, count)
+                    if len(batches) < count:
+                        raise (ValueError if batches else DataEnded)(
+                            f"data_iter ended after {len(batches)} of this batch's {count} "
+                            "microbatches. Give every rank the same number of them, a multiple of "
+                            "gradient_accumulation_steps."
+                        )
+                engine.module.train(training)
+            step.start(Counts(count), has_data=bool(batches))
+            instructions = Instructions(engine, step, batches, self._arguments)
+
+            with instructions.in_charge(), torch.set_grad_enabled(training):
+                private.run_forward_only(engine, count)
+
+            step.compute_loss(loss_scale(engine))
+
+            if training:
+                with instructions.in_charge():
+                    engine.train_batch()  # which concludes the step before the optimizer's
+                if step.faults.error:
+                    engine.optimizer.zero_grad()
+                    raise step.faults.error
+        return _results(engine, step)
 
     def _check(self, engine: PipelineEngine, training: bool) -> None:
         if engine.is_last_stage() and engine.module.loss_fn is not self:
@@ -124,11 +153,50 @@ class PipelineLoss:
             )
 
 
+def _layout(engine: PipelineEngine) -> Layout:
+    layout, grid = layout_of(engine), engine.grid
+    layout.runs_loss = engine.is_last_stage()
+    if grid.get_slice_parallel_world_size() > 1:
+        layout.lockstep_axes = [grid.get_slice_parallel_group()]
+    if engine.has_moe_layers:
+        layout.lockstep_axes = [*layout.lockstep_axes, layout.group]
+    if engine.is_pipe_partitioned:
+        layout.cannot_keep = "activations partitioned over tensor-parallel ranks"
+    elif checkpointing.CONTIGUOUS_CHECKPOINTING:
+        layout.cannot_keep = "contiguous_memory_optimization"
+    return layout
+
+
+def _results(engine: PipelineEngine, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+    """The last stage's value and stats, on every stage."""
+    results = None
+    if engine.is_last_stage():
+        results = torch.stack([x.double() for x in (step.value, *step.stats.values())]).tolist()
+    peers = resolve(engine.grid.get_pipe_parallel_group(), step.objective.timeout)
+    names, results = gather_objects(peers, (list(step.stats), results), engine.device)[-1]
+    value, *numbers = torch.tensor(results, device=engine.device)
+    stats = dict(zip(names, numbers, strict=True))
+    if step.objective.spec is not None:
+        step.objective.spec.stats = stats
+    return value, stats
+
+
+def _read(engine: PipelineEngine, source: Any, count: int) -> list[Any]:
+    if source is None and engine.batch_fn is None:
+        raise ValueError("data_iter is None. The first and the last stage each need an iterator.")
+    if source is not None and not isinstance(source, Iterator):
+        raise ValueError(f"data_iter is a {type(source).__name__}. Pass iter() of it, made once.")
+    batches = [None] * count if source is None else itertools.islice(source, count)
+    # The source may yield the same tensors each time, filled anew.
+    return [copy_batch(engine.batch_fn(batch) if engine.batch_fn else batch) for batch in batches]
+
+
 def _refuse_other_engines(engine: PipelineEngine) -> None:
     if not isinstance(engine, PipelineEngine):
         raise ValueError(
             "the engine is not a pipeline. Use mpcl.integrations.deepspeed.cached_backward."
         )
+    private.require_names(engine)
 
 
 def _count_every_stage_in_the_norm(engine: PipelineEngine) -> None:

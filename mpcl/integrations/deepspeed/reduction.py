@@ -11,12 +11,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 from deepspeed import DeepSpeedEngine
-from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID
 from torch import Tensor
 
-from mpcl.comm import all_max, resolve
+from mpcl.comm import resolve
+from mpcl.integrations.deepspeed import private
 from mpcl.step import Faults, patched
-from mpcl.step.in_order import InOrder
+from mpcl.step.replicas import InOrder, highest
 
 # Each engine's parameters, in the order in which its first step's backward reached them.
 _orders: WeakKeyDictionary[DeepSpeedEngine, list[Tensor]] = WeakKeyDictionary()
@@ -35,14 +35,7 @@ def drop_gradients(engine: DeepSpeedEngine) -> None:
     engine.module.zero_grad()  # stage 3's fails on a gradient on the CPU
     optimizer.zero_grad()
     if hasattr(optimizer, "all_grad_tensors"):
-        optimizer.micro_step_id = INITIAL_MICRO_STEP_ID
-        optimizer._release_preflattened_grad_buffers()
-        for sums in (optimizer.averaged_gradients, optimizer.all_grad_tensors):
-            sums.update(dict.fromkeys(sums))
-        if optimizer.cpu_offload:
-            optimizer.reset_cpu_buffers()
-            for kind in ("accumulated", "partition_only", "unpublished"):
-                getattr(optimizer, f"_offload_{kind}_param_ids").clear()
+        private.drop_reduced_gradients(optimizer)
 
 
 class OrderedReduction:
@@ -90,9 +83,7 @@ class OrderedReduction:
             places = {parameter: place for place, parameter in enumerate(self._reached)}
             peers = resolve(self._engine.data_parallel_group)
             own = [places.get(parameter, -1) for parameter in self._order]
-            latest = all_max(
-                peers, torch.tensor(own, device=peers.device(self._engine.device))
-            ).tolist()
+            latest = highest(peers, own, self._engine.device)
             ranked = sorted(range(len(own)), key=lambda i: (latest[i] < 0, latest[i]))
             _orders[self._engine] = [self._order[i] for i in ranked]
 
@@ -112,4 +103,4 @@ def _fill(optimizer: Any, parameter: Tensor) -> None:
     if optimizer.get_gradient_for_reduction(parameter) is None:
         parameter.grad = torch.zeros_like(parameter)
         if optimizer.use_grad_accum_attribute:
-            optimizer._fill_param_grad_accum_attribute(parameter)
+            private.accumulate_gradient(optimizer, parameter)

@@ -1,22 +1,31 @@
 """The step under ZeRO stages 0 to 3."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from deepspeed import DeepSpeedEngine, PipelineEngine
+from deepspeed.moe.utils import is_moe_param
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from mpcl.integrations.deepspeed.engine import EngineView, check_engine, log_stats
+from mpcl.comm import Span
+from mpcl.integrations.deepspeed import private
+from mpcl.integrations.deepspeed.engine import (
+    check_engine,
+    layout_of,
+    log_stats,
+    loss_scale,
+    replicated_gradients,
+)
 from mpcl.integrations.deepspeed.reduction import (
     OrderedReduction,
     drop_gradients,
     fill_missing_gradients,
 )
-from mpcl.step import Keep, LossLike, ReplayTolerance, Step, patched
-from mpcl.step.chunks import ChunkEngine, Outputs
+from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance, Step, patched
+from mpcl.step.private import own_parameters
+from mpcl.step.sequential import Engine, run_step
 
 
 def cached_backward(
@@ -36,30 +45,46 @@ def cached_backward(
     those of `mpcl.cached_backward`. An error in the second pass drops all the gradients since the
     last optimizer step.
     """
-    return ZeroEngine(engine, chunks, once, outputs).run(loss, keep, replay_tolerance).value
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+    step = run_step(Zero(engine), loss, chunks, once, outputs, **options)
+    log_stats(engine, step.stats)
+    return step.value
 
 
-class ZeroEngine(EngineView, ChunkEngine):
-    def __init__(
-        self, engine: DeepSpeedEngine, chunks: Iterable[Any], once: Iterable[Any], outputs: Outputs
-    ) -> None:
+class Zero(Engine):
+    def __init__(self, engine: DeepSpeedEngine) -> None:
         check_engine(engine)
         if isinstance(engine, PipelineEngine):
             raise ValueError("the engine is a pipeline. Use PipelineLoss and its train_batch.")
-        self.describe(engine)
-        super().__init__(engine, chunks, once, outputs)
-        self._stage, self.sharded_root = engine.zero_optimization_stage(), engine.module
-        self.lockstep_axes = self.lockstep_axes or self.model_axes
+        self.engine, self._stage, layout = (
+            engine,
+            engine.zero_optimization_stage(),
+            layout_of(engine),
+        )
+        layout.lockstep_axes, layout.outside_kinds = layout.model_axes, (Tensor,)
+        if self._stage == 3:
+            layout.stored = {name: p.ds_tensor for name, p in engine.module.named_parameters()}
+        elif hasattr(engine.optimizer, "bit16_groups"):  # it reduces only what it optimises
+            layout.reduced = [p for group in engine.optimizer.bit16_groups for p in group]
+        super().__init__(engine, layout)
         if self._stage == 3 or engine.has_moe_layers:
             self.run_in_lockstep()
-        self.reduces_every_backward = self._stage >= 2
+        self.sharded_root, self.reduces_every_backward = engine.module, self._stage >= 2
         self._reduction = OrderedReduction(engine) if self._stage == 2 else None
-        self._has_gradients = False
+        self._has_gradients = self._has_reduced = False
 
-    def run(self, loss: LossLike, keep: Keep, replay_tolerance: ReplayTolerance) -> Step:
-        step = super().run(loss, keep, replay_tolerance)
-        log_stats(self.engine, step.stats)
-        return step
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        try:
+            with self._noting_gathers() if self._stage == 3 else ExitStack():
+                yield
+        except Exception:
+            if self._has_gradients:
+                drop_gradients(self.engine)
+            raise
+
+    def loss_scale(self) -> float:
+        return loss_scale(self.engine)
 
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
         engine, self._has_gradients = self.engine, True
@@ -72,65 +97,55 @@ class ZeroEngine(EngineView, ChunkEngine):
         with ExitStack() as stack:
             # Unmanaged, the boundary is the caller's `step`.
             if not is_last and engine.managed_gradient_accumulation():
-                callers_choice = engine._is_gradient_accumulation_boundary
+                callers_choice = private.forced_boundary(engine)
                 stack.callback(engine.set_gradient_accumulation_boundary, callers_choice)
                 engine.set_gradient_accumulation_boundary(False)
             if self._reduction:
                 stack.enter_context(self._reduction.in_order(step.faults))
             elif is_last:
                 fill_missing_gradients(engine)
+            self._has_reduced = engine.is_gradient_accumulation_boundary()
             # DeepSpeed's monitor logs the sum of what it is given.
             engine.backward(surrogate + step.value if is_last else surrogate)
 
-    def finish(self, numbers: Any) -> None:
-        super().finish(numbers)
+    def own_rows_parameters(self) -> Iterable[Tensor]:
+        return (p for p in self.engine.module.parameters() if not is_moe_param(p))
+
+    def finish(self, step: Step, spans: Mapping[str, Span]) -> Mapping[str, Tensor | None]:
         if self._reduction:
             self._reduction.learn_order()
+        is_reduced = self._has_reduced and self.engine.enable_backward_allreduce
+        is_reduced &= not self.engine.inside_no_sync_ctxt
+        return replicated_gradients(self.engine) if step.audits and is_reduced else {}
 
-    def abandon(self) -> None:
-        if self._has_gradients:
-            drop_gradients(self.engine)
+    def _noting_gathers(self) -> Any:
+        """Stage 3 must gather the same modules on every rank."""
+        hooks = self.engine.optimizer.parameter_offload
+        gather = hooks.pre_sub_module_forward_function
+        places = {m: (i, name) for i, (name, m) in enumerate(self.engine.module.named_modules())}
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Notes which modules stage 3 gathers, which must be the same on every rank."""
-        with ExitStack() as stack:
-            if self._stage == 3:
-                hooks = self.engine.optimizer.parameter_offload
-                gather = hooks.pre_sub_module_forward_function
-                places = {module: i for i, module in enumerate(self.engine.module.modules())}
+        def noted(module: Any) -> None:
+            parameters, (index, path) = (
+                own_parameters(module),
+                places.get(module, (len(places), "")),
+            )
+            if parameters:
+                self.collectives.note(index)
+            gather(module)
+            self.collectives.note_gathered(
+                (f"{path}.{n}".lstrip("."), p) for n, p in parameters.items()
+            )
 
-                def noted(module: Any) -> None:
-                    if module._parameters:
-                        self.note_collective(places.get(module))
-                    gather(module)
-
-                stack.enter_context(patched(hooks, "pre_sub_module_forward_function", noted))
-            yield
-
-    def _forward(self, chunk: Any) -> Any:
-        output = super()._forward(chunk)
-        tensors = [x for x in tree_leaves(output) if isinstance(x, Tensor) and x.requires_grad]
-        if self._stage == 3 and tensors:
-            # A module is sharded again when backward has counted down the inputs of its latest
-            # forward, so a kept graph needs its own counts back.
-            counts = {m: vars(m).get("ds_grads_remaining", 0) for m in self.engine.module.modules()}
-
-            def restore(_: Any) -> None:
-                for module, count in counts.items():
-                    vars(module)["ds_grads_remaining"] = count
-
-            torch.autograd.graph.register_multi_grad_hook(tensors, restore, mode="any")
-        return output
+        return patched(hooks, "pre_sub_module_forward_function", noted)
 
     def _placeholder(self) -> Tensor:
         """A loss that reaches no parameter, but starts the engine's backward as an output would."""
 
         def start(_: Tensor) -> None:
-            self.engine._backward_prologue()
+            private.begin_backward(self.engine)
             if hasattr(self.engine.optimizer, "setup_buckets"):
                 self.engine.optimizer.setup_buckets()
 
-        value = torch.zeros((), device=self.device(), requires_grad=True).clone()
+        value = torch.zeros((), device=self.layout.device, requires_grad=True).clone()
         value.register_hook(start)
         return value

@@ -10,7 +10,7 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.private import mixed_dtype_optimizer
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
-    from mpcl.integrations.megatron.towers import runs_tower
+    from mpcl.integrations.megatron.tape import runs_tower
     from mpcl.integrations.packing import TowerPacking
 
 __all__ = [

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
-from torch import nn
+from torch import Tensor, nn
 
 from mpcl.step import patched
-from mpcl.step.in_order import InOrder
+from mpcl.step.replicas import InOrder
 
 
 @contextmanager
@@ -35,6 +35,18 @@ def reducing_in_order(
 
         with patched(config, "finalize_model_grads_func", finalize and flush_and_finalize):
             yield
+
+
+def replicated_gradients(parts: Sequence[nn.Module], config: Any) -> dict[str, Tensor | None]:
+    """Those that the schedule has reduced whole. The distributed optimizer's are shards."""
+    ddps = [x for x in parts if isinstance(x, DistributedDataParallel)]
+    return {
+        f"part {index}." * (len(parts) > 1) + name: p.main_grad
+        for index, ddp in enumerate(ddps if config.finalize_model_grads_func else ())
+        if not ddp.ddp_config.use_distributed_optimizer
+        for name, p in ddp.module.named_parameters()
+        if hasattr(p, "main_grad") and getattr(p, "allreduce", True)  # which experts lack
+    }
 
 
 @contextmanager

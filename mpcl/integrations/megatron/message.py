@@ -7,25 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpcl.integrations.megatron import private
 from mpcl.integrations.megatron.groups import Groups
 from mpcl.losses.common.inputs import describe
+from mpcl.step import Message
 
 
-class Message:
+class MegatronMessage(Message):
     """What the schedule, given these keywords, receives between stages."""
 
-    def __init__(self, config: Any, groups: Groups, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, config: Any, groups: Groups, keywords: Mapping[str, Any], device: torch.device
+    ) -> None:
         self._config, self._keywords, self._is_sent = config, keywords, groups.pp.size() > 1
         self._shards = groups.cp.size() * (groups.tp.size() if config.sequence_parallel else 1)
-
-    def blank(self) -> Tensor:
-        device = torch.cuda.current_device()
-        if not self._is_sent:
-            return torch.zeros((), device=device)
-        return torch.zeros(self._shape(), dtype=self._config.pipeline_dtype, device=device)
+        spec = (
+            (list(self._shape()), config.pipeline_dtype) if self._is_sent else ([], torch.float32)
+        )
+        super().__init__([spec], device)
 
     def check(self, output: Any) -> None:
-        """A message of another size aborts gloo, and under NCCL hangs or arrives as garbage."""
+        """It receives into a buffer, so any shape with as many elements will do."""
         if not self._is_sent:
             return
         config = self._config
@@ -40,7 +42,7 @@ class Message:
                 f"this stage returned {sent.dtype}, but the next one receives pipeline_dtype="
                 f"{config.pipeline_dtype}. Cast the output, or set pipeline_dtype."
             )
-        if config.variable_seq_lengths or getattr(config, "mtp_standalone", False):
+        if config.variable_seq_lengths or config.mtp_standalone:
             if sent.ndim != 3:
                 raise ValueError(
                     "under variable_seq_lengths a stage must return [sequence, rows, width]; got "
@@ -60,7 +62,7 @@ class Message:
         config, keywords = self._config, self._keywords
         length = keywords.get("decoder_seq_length") or keywords["seq_length"] or self._shards
         width = config.hidden_size
-        if getattr(config, "enable_mhc_connections", False):
+        if private.setting(config, "enable_mhc_connections"):
             width *= config.mhc_num_residual_streams
         shape = (length // self._shards, keywords["micro_batch_size"] or 1, width)
         if adjust := keywords.get("adjust_tensor_shapes_fn"):

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from mpcl.integrations.megatron import groups, private, settings
 from mpcl.integrations.megatron.finder import ModelFinder
-from mpcl.integrations.megatron.rerun import undo_if_rerun
 from mpcl.integrations.megatron.schedule import logged
-from mpcl.step import Buffers, Faults, LossLike, Objective
+from mpcl.integrations.megatron.training_loop import Buffers, undo_if_rerun
+from mpcl.step import Faults, LossLike, Objective
 from mpcl.step.objective import refuse_other_parameters
 from mpcl.step.output import REPORT
 
@@ -71,7 +71,7 @@ def one_microbatch(
         outputs = [objective.read(output)]
         arguments = objective.of_one(outputs[0])
 
-    def work() -> Tensor:
+    def work(_: object) -> Tensor:
         value = objective.with_microbatch_loss(objective.call(arguments), outputs)
         refuse_other_parameters(value, outputs[0].tensors().values())
         return value
@@ -108,12 +108,12 @@ class _State:
         self._loss: nn.Module | None = None
         if isinstance(loss, nn.Module) and next(loss.buffers(), None) is not None:
             self._loss, self._count = loss, _advances.get(loss, 0)
-            self._buffers = Buffers(loss.modules())
+            self._buffers = Buffers(loss)
 
     def put_back(self) -> None:
         if self._loss is not None:
-            before, self._buffers = self._buffers, Buffers(self._loss.modules())
-            before.restore()
+            before, self._buffers = self._buffers, Buffers(self._loss)
+            before.restore(self._loss)
 
     def advance(self) -> None:
         if self._loss is None:
@@ -125,7 +125,7 @@ class _State:
                 "call, or use global_batch_schedule."
             )
         _advances[self._loss] = self._count + 1
-        self._buffers.restore()
+        self._buffers.restore(self._loss)
         self._loss = None
 
 

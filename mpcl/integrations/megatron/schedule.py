@@ -1,38 +1,35 @@
 """The step, as two runs of Megatron's own schedule."""
 
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import get_model_config
-from torch import Tensor
+from megatron.core.utils import get_attr_wrapped_model, get_model_config
+from torch import Tensor, nn
 
 from mpcl.comm import all_sum, resolve
-from mpcl.integrations.megatron import settings, tape, towers
-from mpcl.integrations.megatron.buckets import reducing_in_order
+from mpcl.integrations.megatron import private, settings, tape
+from mpcl.integrations.megatron.buckets import reducing_in_order, replicated_gradients
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
-from mpcl.integrations.megatron.message import Message
-from mpcl.integrations.megatron.rerun import undo_if_rerun
-from mpcl.integrations.megatron.stage import Part
-from mpcl.integrations.megatron.training_loop import TrainingLoop
+from mpcl.integrations.megatron.message import MegatronMessage
+from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
 from mpcl.losses.common.base import Loss
 from mpcl.losses.common.options import whole
 from mpcl.step import (
     Counts,
-    Engine,
     Keep,
+    Key,
+    Layout,
     LossLike,
     ReplayTolerance,
+    Stage,
     Step,
     check_options,
     patched,
 )
-from mpcl.step.output import map_tensors
-from mpcl.step.state import Tracker
 
 Results = list[dict[str, Tensor]]
 Once = int | Literal["split"]
@@ -63,16 +60,40 @@ def global_batch_schedule(
         whole('once, unless it is "split",', once, 0)
     check_options(loss, keep, replay_tolerance, bool(once))
 
-    def forward_backward(*, model: Any, forward_only: bool = False, **keywords: Any) -> Results:
-        engine = _MegatronEngine(model, 0 if forward_only else once, forward_only, keywords)
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+
+    def forward_backward(*, forward_only: bool = False, **keywords: Any) -> Results:
+        call = _Call(keywords, 0 if forward_only else once, training=not forward_only)
         if keywords.get("collect_non_loss_data"):
-            return engine.schedule(forward_only=forward_only)
+            return call.schedule(forward_only=forward_only)
         if not forward_only:
             undo_if_rerun(loss)
-        options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
-        step = Step(engine, loss, training=not forward_only, **options)
-        step.run()
-        results = keywords["num_microbatches"] * engine.runs_loss
+        config, counts = call.config, call.counts
+        with Step(loss, call.layout(), training=not forward_only, **options) as step:
+            with step.faults.recording():
+                call.check(step)
+            tapes = tape.Tapes(keywords["data_iterator"], step, splits=call.splits)
+            step.start(counts, tapes.has_data)
+
+            with call.in_step(step, tapes) as forward_step:
+                run = functools.partial(call.schedule, forward_step_func=forward_step)
+                # A forward-only schedule enters no_sync and leaves its exit to the collector.
+                with torch.no_grad(), patched(config, "no_sync_func", None):
+                    run(num_microbatches=counts.first, forward_only=True)
+
+                step.compute_loss(call.loss_scale() if step.training else 1.0)
+
+                if step.training:
+                    # The first pass has gathered the parameters, and a kept graph would not wait.
+                    with (
+                        patched(config, "param_sync_func", None),
+                        reducing_in_order(call.parts, config, before_finalize=step.restore_state),
+                    ):
+                        call.prepare_backward(step)
+                        run(num_microbatches=sum(counts), forward_only=False)
+                    step.conclude()
+                    step.check_gradients(replicated_gradients(call.parts, config))
+        results = keywords["num_microbatches"] * step.layout.runs_loss
         return [logged(step.value, step.stats) for _ in range(results)]
 
     return forward_backward
@@ -83,176 +104,166 @@ def logged(value: Tensor, stats: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: x.detach().reshape(1).clone() for name, x in {"loss": value, **stats}.items()}
 
 
-class _MegatronEngine(Engine):
-    def __init__(
-        self, model: Any, once: Once, forward_only: bool, keywords: dict[str, Any]
-    ) -> None:
-        self.parts = model if isinstance(model, list) else [model]
-        self._keywords, self._training = keywords | {"model": model}, not forward_only
-        given, self._splits = keywords["num_microbatches"], once == "split"
-        self._counts = Counts(given, given) if once == "split" else Counts(given - once, once)
+class _Call:
+    """One call of the schedule, with the keywords that the training loop gave it."""
+
+    def __init__(self, keywords: dict[str, Any], once: Once, training: bool) -> None:
+        model, given = keywords["model"], keywords["num_microbatches"]
+        self.parts: Sequence[nn.Module] = model if isinstance(model, list) else [model]
+        self.config = get_model_config(self.parts[0])
+        private.require_fields(self.config)
+        self.counts = Counts(given, given) if once == "split" else Counts(given - once, once)
+        self.splits = once == "split"
+        self._keywords, self._training = keywords, training
         self._loop = TrainingLoop(keywords["forward_step_func"])
-        self._config = config = get_model_config(self.parts[0])
-        self._groups = groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
-        self.group, self.model_axes = groups.dp, [groups.tp, groups.cp, groups.pp]
-        self.token_axes, self.runs_loss = [groups.cp], groups.is_last_stage()
+        self._groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
+        self._weighs_by_tokens = training and settings.weighs_by_tokens(self.config)
+        self._tokens = 1
+        self._factor: Tensor | float = 1.0
+
+    def layout(self) -> Layout:
+        config, groups, parts = self.config, self._groups, self.parts
         # Experts exchange tokens between data-parallel ranks.
         has_experts = config.expert_model_parallel_size > 1
-        self.lockstep_axes = [groups.tp, groups.cp, *[groups.dp] * has_experts]
-        self.cannot_keep = settings.obstacle_to_keeping(config, self.parts)
-        self.float32_sums_remedy = settings.float32_sums_remedy(self.parts)
-        self._weighs_by_tokens = self._training and settings.weighs_by_tokens(config)
-        self._tokens = 1
-        self._sources: dict[int, tape.Source] = {}
-        # The batches that each part read for each microbatch, if it may have to again.
-        self._tapes: dict[tuple[int, int], tape.Tape] = {}
-        message = Message(config, groups, keywords)
-        stages, stage = groups.pp.size(), groups.pp.rank()
-        self._parts = {
-            id(x): Part(x, index, message, (len(self.parts) - index) * stages - stage - 1)
-            for index, x in enumerate(self.parts)
-        }
+        wrapped = [part for part in parts if private.is_data_parallel(part)]
+        layout = Layout(
+            parts=[part.module if part in wrapped else part for part in parts],  # type: ignore[misc]
+            device=torch.empty(0, device=torch.cuda.current_device()).device,
+            runs_loss=groups.is_last_stage(),
+            group=groups.dp,
+            model_axes=[groups.tp, groups.cp, groups.pp],
+            lockstep_axes=[groups.tp, groups.cp, *[groups.dp] * has_experts],
+            token_axes=[groups.cp],
+            reduced=None if wrapped else [],
+            float32_sums_remedy=settings.float32_sums_remedy(parts),
+            cannot_keep=settings.obstacle_to_keeping(config, parts),
+            engine_attributes=["is_first_microbatch"],
+            trackers=tape.trackers(),
+            dtypes=settings.compute_dtypes(config),
+        )
+        if config.fp16 or config.calculate_per_token_loss:
+            layout.outside_problem = "Megatron would not divide its gradient by the loss's factor"
+        if settings.shards_parameters(wrapped):
+            layout.stored, layout.outside_kinds = {}, ()
+        elif any(part.ddp_config.overlap_param_gather for part in wrapped):  # type: ignore[union-attr]
+            # Their new values arrive during the first forward.
+            parameters = layout.named_parameters().items()
+            layout.stored = {name: p for name, p in parameters if not p.requires_grad}
+        return layout
 
-    def prepare(self, step: Step) -> Counts:
-        keywords, groups, counts = self._keywords, self._groups, self._counts
-        settings.refuse_unsupported(self._config, not self._training)
-        if counts.once:
-            settings.refuse_short_first_pass(self._config, counts, len(self.parts))
-        if self._training and not self.cannot_keep:
-            settings.never_overwrite_gradients(self.parts)
-        if self.runs_loss:
+    def check(self, step: Step) -> None:
+        keywords, groups = self._keywords, self._groups
+        settings.refuse_unsupported(self.config, not self._training)
+        if self.counts.once:
+            settings.refuse_short_first_pass(self.config, self.counts, len(self.parts))
+        if self._training:
+            settings.refuse_unsaveable_optimizer(self.parts)
+            if not step.layout.cannot_keep:
+                settings.never_overwrite_gradients(self.parts)
+        if step.layout.runs_loss:
             refuse_model_parallel_peers(step.objective.peers(), groups.dp)
         if self._weighs_by_tokens:
             self._tokens = keywords["seq_length"] * keywords["micro_batch_size"] // groups.cp.size()
-        given = keywords["data_iterator"]
-        for source in given if isinstance(given, list) else [given]:
-            if hasattr(source, "__next__") and id(source) not in self._sources:
-                self._sources[id(source)] = tape.Source(source, step.faults)
-        self.has_data = not all(source.ended for source in self._sources.values())
-        return counts
-
-    def first_pass(self, step: Step) -> None:
-        def run(part: Part, index: int, forward: Callable[..., Any]) -> Any:
-            batches = tape.Tape() if self._splits or step.may_replay(index) else None
-            output = step.run_first(lambda: forward(batches), part.index)
-            if batches is not None:
-                self._tapes[part.index, index] = batches
-            if step.training and step.is_kept(index, part.index):
-                part.remember_input(index)
-            # The schedule may free the tensor that it has sent.
-            return part.zero() if output is None else map_tensors(Tensor.detach, output)
-
-        # A forward-only schedule enters no_sync and leaves its exit to the garbage collector.
-        with torch.no_grad(), patched(self._config, "no_sync_func", None):
-            self._run_schedule(step, run, step.counts.first, forward_only=True)
-
-    def second_pass(self, step: Step) -> None:
-        factor = self._surrogate_factor() if self.runs_loss else 1.0
-
-        def run(part: Part, turn: int, forward: Callable[..., Any]) -> Any:
-            if (index := turn - step.counts.once) < 0:
-                other = self._tapes[part.index, turn].for_other_tower() if self._splits else None
-                output = step.run_once(lambda: forward(other, tower=0), part.index)
-            else:
-                if index == 0 and part.feeds_loss:
-                    step.finish_once()
-                    with step.faults.recording():
-                        self._loop.validate(step.value)
-                batches = self._tapes.pop((part.index, index), tape.Tape()).rewound()
-                part.reuse_input(index, step.is_kept(index, part.index))
-                with self._loop.not_counting():
-                    output = step.run_again(index, lambda: forward(batches), part.index)
-            if not part.feeds_loss:
-                return part.with_input_gradient(output)
-            is_whole = step.faults.error is None and output.requires_grad
-            return output * factor if is_whole else output + part.zero()
-
-        with (
-            # The first pass has gathered the parameters, and a kept graph would not wait for more.
-            patched(self._config, "param_sync_func", None),
-            reducing_in_order(self.parts, self._config, before_finalize=step.restore_buffers),
-        ):
-            self._run_schedule(step, run, sum(step.counts), forward_only=False)
 
     def schedule(self, **changes: Any) -> Any:
-        virtual_stages = self._config.virtual_pipeline_model_parallel_size
+        """Megatron's own."""
+        virtual_stages = self.config.virtual_pipeline_model_parallel_size
         if len(self.parts) > 1:
             virtual_stages = len(self.parts)
         schedule = get_forward_backward_func(self._groups.pp.size(), virtual_stages)
         with ExitStack() as stack:
             communicator = self._keywords.get("p2p_communicator")
-            config = getattr(communicator, "config", self._config)
+            config = self.config if communicator is None else communicator.config
             if settings.swaps_messages(config):
                 stack.enter_context(patched(config, "batch_p2p_comm", False))
             return schedule(**self._keywords | changes)
 
-    def loss_scale(self) -> Tensor | float:
-        scale = self._config.grad_scale_func
-        return scale(torch.ones(1, device=torch.cuda.current_device())) if scale else 1.0
+    @contextmanager
+    def in_step(self, step: Step, tapes: tape.Tapes) -> Iterator[Callable[..., Any]]:
+        """Yields the `forward_step_func` for both passes."""
+        message = MegatronMessage(self.config, self._groups, self._keywords, step.layout.device)
+        pp = self._groups.pp
+        stages = {
+            part: Stage(step, index, message, (len(self.parts) - index) * pp.size() - pp.rank() - 1)
+            for index, part in enumerate(self.parts)
+        }
+        received: dict[nn.Module, list[Tensor]] = {}
 
-    def trackers(self) -> Sequence[Tracker]:
-        return tape.trackers()
-
-    def dtypes(self) -> set[torch.dtype]:
-        return settings.compute_dtypes(self._config)
-
-    def _run_schedule(self, step: Step, run: Any, microbatches: int, forward_only: bool) -> None:
-        """`run(part, turn, forward)` gives what the part sends on, or its loss."""
-        turns = {key: itertools.count() for key in self._parts}
+        def set_input_tensor(part: nn.Module, own: Any, tensors: list[Tensor | None]) -> None:
+            """The schedule shows the previous stage's tensor to the model alone."""
+            received[part] = [x for x in tensors if x is not None]
+            own(tensors)
 
         def loss_func(value: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
             return value, torch.tensor(self._tokens, dtype=torch.int), {}
 
-        def forward_step(iterator: Any, model: Any, *more: Any) -> tuple[Any, Any]:
-            part = self._parts[id(model)]
-            forward = functools.partial(self._forward, step, part, iterator, more)
-            return run(part, next(turns[id(model)]), forward), loss_func
+        def forward_step(iterator: Any, part: nn.Module, *more: Any) -> tuple[Any, Any]:
+            stage = stages[part]
+            with stage.turn(received.pop(part, ())) as turn:
+                if stage.feeds_loss and step.has_loss and turn.key == Key(0, turn.key.part):
+                    with step.faults.recording():
+                        self._loop.validate(step.value)
+                if not turn.is_kept:
+                    with self._as_turn(step, turn.key):
+                        reader = tapes.reader(iterator, turn.key)
+                        output, to_arguments = self._keywords["forward_step_func"](
+                            reader, part, *more
+                        )
+                        if stage.feeds_loss:
+                            output = self._arguments(step, output, to_arguments)
+                    turn.output = output
+            is_surrogate = stage.feeds_loss and step.has_loss
+            return turn.result * self._factor if is_surrogate else turn.result, loss_func
 
         with ExitStack() as stack:
-            for part in self._parts.values():
-                stack.enter_context(part.watching_input())
+            for part in self.parts:
+                own = get_attr_wrapped_model(part, "set_input_tensor")
+                watch = functools.partial(set_input_tensor, part, own)
+                stack.enter_context(patched(part, "set_input_tensor", watch))
             if self._weighs_by_tokens:
                 stack.enter_context(
                     settings.routers_must_see(self._tokens, self.parts, step.faults)
                 )
-            self.schedule(
-                forward_step_func=forward_step,
-                num_microbatches=microbatches,
-                forward_only=forward_only,
+            yield forward_step
+
+    def loss_scale(self) -> Tensor | float:
+        scale = self.config.grad_scale_func
+        return scale(torch.ones(1, device=torch.cuda.current_device())) if scale else 1.0
+
+    def prepare_backward(self, step: Step) -> None:
+        """Finds the factor that undoes Megatron's division by microbatches or tokens, and leaves
+        a mean over dp × cp.
+        """
+        self._factor = microbatches = sum(self.counts)
+        if self.config.calculate_per_token_loss and step.layout.runs_loss:
+            dp, cp = self._groups.dp, self._groups.cp
+            total = torch.full(
+                (1,), self._tokens * microbatches * cp.size(), device=step.layout.device
             )
+            rounded_reciprocal = 1.0 / all_sum(resolve(dp), total)[0]  # as Megatron's
+            self._factor = 1 / (rounded_reciprocal.double() * dp.size() * cp.size())
 
-    def _forward(
-        self,
-        step: Step,
-        part: Part,
-        iterator: Any,
-        more: Any,
-        batches: tape.Tape | None,
-        tower: int = 1,
-    ) -> Any:
-        """The user's forward_step and, on the last stage, the loss's arguments."""
-        if source := self._sources.get(id(iterator)):
-            iterator = tape.Reader(source, batches)
-        users, faults, loss = self._keywords["forward_step_func"], step.faults, step.objective.spec
-        with towers.running(tower if self._splits else None):
-            output, to_arguments = part.forward(lambda: users(iterator, part.model, *more), faults)
-            if part.feeds_loss:
-                # Megatron calls a loss_func outside its autocast.
-                with faults.recording(), settings.outside_autocast(self._config):
-                    arguments = output if to_arguments is None else to_arguments(output)
-                    _refuse_a_loss_func(arguments, loss)
-                    return towers.of_running_tower(arguments, loss)
+    @contextmanager
+    def _as_turn(self, step: Step, key: Key) -> Iterator[None]:
+        """Says which tower runs, and keeps a replay out of the loop's counters and logs."""
+        is_replay = step.has_loss and not key.once
+        with (
+            tape.running_tower(int(not key.once) if self.splits else None),
+            self._loop.not_counting() if is_replay else nullcontext(),
+            # Routers log only a forward that builds a graph.
+            private.not_logging_moe()
+            if is_replay and not step.layout.cannot_keep
+            else nullcontext(),
+        ):
+            yield
+
+    def _arguments(self, step: Step, output: Any, to_arguments: Any) -> Any:
+        # Megatron calls a loss_func outside its autocast.
+        with step.faults.recording(), settings.outside_autocast(self.config):
+            arguments = output if to_arguments is None else to_arguments(output)
+            _refuse_a_loss_func(arguments, step.objective.spec)
+            return tape.of_running_tower(arguments, step.objective.spec)
         return output
-
-    def _surrogate_factor(self) -> Tensor | float:
-        """Undoes Megatron's division by microbatches or tokens, and leaves a mean over dp × cp."""
-        microbatches, groups = sum(self._counts), self._groups
-        if not self._config.calculate_per_token_loss:
-            return microbatches
-        own = self._tokens * microbatches * groups.cp.size()
-        total = torch.full((1,), own, device=torch.cuda.current_device())
-        rounded_reciprocal = 1.0 / all_sum(resolve(groups.dp), total)[0]  # as Megatron's
-        return 1 / (rounded_reciprocal.double() * groups.dp.size() * groups.cp.size())
 
 
 def _refuse_a_loss_func(arguments: Any, loss: Loss | None) -> None:

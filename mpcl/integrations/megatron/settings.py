@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor, nn
 
@@ -113,6 +114,11 @@ def obstacle_to_keeping(config: Any, parts: Sequence[nn.Module]) -> str | None:
     ddp_configs = (getattr(part, "ddp_config", None) for part in parts)
     is_sharded = any(x is not None and x.use_megatron_fsdp for x in ddp_configs)
     return "use_megatron_fsdp=True" if is_sharded else None
+
+
+def shards_parameters(wrappers: Sequence[nn.Module]) -> bool:
+    """Whether any is one of Megatron's FSDPs, which swap a module's parameters for others."""
+    return not all(isinstance(x, DistributedDataParallel) for x in wrappers)
 
 
 def never_overwrite_gradients(parts: Sequence[nn.Module]) -> None:

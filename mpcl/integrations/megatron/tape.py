@@ -1,20 +1,87 @@
-"""Records the batches that a microbatch reads, and gives its replay the same."""
+"""Records the batches that a microbatch reads, for its replay and for its other tower."""
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from megatron.core.tensor_parallel import random as megatron_random
-
 from mpcl.errors import ReplayError
-from mpcl.step import DataEnded, Faults, RandomState, copy_batch
-from mpcl.step.state import Tracker
+from mpcl.integrations.megatron import private
+from mpcl.losses.common.base import Loss
+from mpcl.step import DataEnded, Faults, Key, RandomState, Step, copy_batch
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output
+from mpcl.step.replay import Tracker
+
+_tower: ContextVar[int | None] = ContextVar("mpcl_tower", default=None)
 
 
 def trackers() -> list[Tracker]:
-    # Asking for the tracker would create one, of a kind that the user may not want.
-    tracker = megatron_random._CUDA_RNG_STATE_TRACKER
+    tracker = private.rng_tracker()
     return [tracker] if tracker and tracker.get_states() else []
+
+
+def runs_tower(index: int) -> bool:
+    """Whether this call of `forward_step` must give the loss's first argument (0) or second (1).
+
+    Both are true, except in a training step under `once="split"`.
+    """
+    if index not in (0, 1):
+        raise ValueError(
+            f"index must be 0 or 1, for the loss's first two arguments; got {index!r}."
+        )
+    return _tower.get() in (None, index)
+
+
+@contextmanager
+def running_tower(tower: int | None) -> Iterator[None]:
+    token = _tower.set(tower)
+    try:
+        yield
+    finally:
+        _tower.reset(token)
+
+
+def of_running_tower(arguments: Any, loss: Loss | None) -> Any:
+    """The first tower gives only the first argument, and the second all the others."""
+    if (tower := _tower.get()) is None or loss is None:
+        return arguments
+    named, first = Output.of(arguments, loss).arguments, loss.positional[0]
+    if tower == 0 and MICROBATCH_LOSS in named:
+        raise ValueError(
+            f'under once="split" the first tower\'s turn can give only {first}, so its '
+            f"{MICROBATCH_LOSS} would be lost. Return it only `if runs_tower(1)`."
+        )
+    return {name: x for name, x in named.items() if name == REPORT or (name != first) == tower}
+
+
+class Tapes:
+    """The data of one step.
+
+    Args:
+        splits: each batch runs once for either tower.
+    """
+
+    def __init__(self, data_iterator: Any, step: Step, splits: bool) -> None:
+        given = data_iterator if isinstance(data_iterator, list) else [data_iterator]
+        iterators = {id(x): x for x in given if hasattr(x, "__next__") and not step.faults.error}
+        self._sources = {key: Source(x, step.faults) for key, x in iterators.items()}
+        self.has_data = not all(source.ended for source in self._sources.values())
+        self._step, self._splits = step, splits
+        self._tapes: dict[Key, Tape] = {}
+
+    def reader(self, iterator: Any, key: Key) -> Any:
+        """What stands for `iterator` in this turn."""
+        if (source := self._sources.get(id(iterator))) is None:
+            return iterator
+        if key.once:
+            other = self._tapes.get(key._replace(once=False), Tape()) if self._splits else None
+            return Reader(source, other and other.for_other_tower())
+        if self._step.has_loss:
+            return Reader(source, self._tapes.pop(key, Tape()).rewound())
+        if self._splits or self._step.may_replay(key):
+            self._tapes[key] = Tape()
+        return Reader(source, self._tapes.get(key))
 
 
 class Source:

@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from megatron import core
-from megatron.core import rerun_state_machine
 from megatron.core.rerun_state_machine import RerunMode, RerunState
-from torch import Tensor
+from torch import Tensor, nn
 
+from mpcl.integrations.megatron import private
 from mpcl.step import patched
 
-# By module, the prefix of the globals in which Megatron-LM counts an iteration's packed tokens.
-_COUNTERS = {
-    "megatron.training.training": "_seqlen_stats_",
-    "megatron.training.logging.packed_sequence_stats": "_packed_sequence_",
-}
+# Each loss's last run, as the machine's iteration and state, and its buffers before that iteration.
+_saved: WeakKeyDictionary[nn.Module, tuple[int, RerunState, "Buffers"]] = WeakKeyDictionary()
 
 
 class TrainingLoop:
@@ -29,13 +27,7 @@ class TrainingLoop:
         # megatron-bridge binds its GlobalState to a `forward_step` that asks for it.
         bound = forward_step.args if isinstance(forward_step, functools.partial) else ()
         self._bridge = next((x for x in bound if type(x).__name__ == "GlobalState"), None)
-        owners = [(sys.modules.get(name), prefix) for name, prefix in _COUNTERS.items()]
-        self._counters = [
-            (owner, name)
-            for owner, prefix in [*owners, (self._bridge, "_flops_")]
-            for name in getattr(owner, "__dict__", ())
-            if name.startswith(prefix)
-        ]
+        self._counters = private.counters(self._bridge)
 
     @contextmanager
     def not_counting(self) -> Iterator[None]:
@@ -50,7 +42,7 @@ class TrainingLoop:
 
     def validate(self, loss: Tensor) -> None:
         """The run's checks for a NaN and a spike, which can make the rerun state machine repeat."""
-        machine, checks = rerun_state_machine._GLOBAL_RERUN_STATE_MACHINE, self._checks()
+        machine, checks = private.rerun_machine(), self._checks()
         if machine is None or checks is None:
             return
         if machine.get_mode() != RerunMode.DISABLED and machine.state == RerunState.NOT_RUNNING_YET:
@@ -65,11 +57,42 @@ class TrainingLoop:
             validate(rejection_func=is_spike, message="Spiky loss", fatal=False)
 
     def _checks(self) -> Any:
-        variables = sys.modules.get("megatron.training.global_vars")
-        config = (
-            self._bridge.cfg if self._bridge else getattr(variables, "_GLOBAL_RUN_CONFIG", None)
-        )
-        return getattr(config, "rerun_state_machine", None)
+        config = self._bridge.cfg if self._bridge else private.run_config()
+        return None if config is None else config.rerun_state_machine
+
+
+class Buffers:
+    """A loss's buffers as they are now, and the numbers beside them, such as a queue's fill."""
+
+    def __init__(self, loss: nn.Module) -> None:
+        self._buffers = {name: x.clone() for name, x in loss.named_buffers()}
+        self._numbers = {
+            path: {name: x for name, x in vars(module).items() if type(x) in (int, float)}
+            for path, module in loss.named_modules()
+        }
+
+    def restore(self, loss: nn.Module) -> None:
+        for name in dict(loss.named_buffers()).keys() | self._buffers.keys():
+            path, _, own = name.rpartition(".")
+            value = self._buffers.get(name)
+            setattr(loss.get_submodule(path), own, None if value is None else value.clone())
+        for path, numbers in self._numbers.items():
+            vars(loss.get_submodule(path)).update(numbers)
+
+
+def undo_if_rerun(loss: object) -> None:
+    """Call it before the loss advances. A rerun restores only the generators and the data."""
+    machine = private.rerun_machine()
+    if machine is None or machine.get_mode() == RerunMode.DISABLED:
+        return
+    if not isinstance(loss, nn.Module) or next(loss.buffers(), None) is None:
+        return
+    iteration, state, buffers = _saved.get(loss, (None, None, None))
+    if buffers is None or iteration != machine.current_iteration:
+        buffers = Buffers(loss)
+    elif state != machine.state == RerunState.RERUNNING_IN_PLACE:
+        buffers.restore(loss)
+    _saved[loss] = machine.current_iteration, machine.state, buffers
 
 
 def without_missing_makefile() -> AbstractContextManager[None]:
@@ -77,7 +100,7 @@ def without_missing_makefile() -> AbstractContextManager[None]:
     initialize = sys.modules.get("megatron.training.initialize")
     if initialize is None or (Path(core.__file__).parent / "datasets/Makefile").exists():
         return nullcontext()
-    return patched(initialize, "_compile_dependencies", lambda: None)
+    return private.replaced(initialize, "_compile_dependencies", lambda: None)
 
 
 def _is_not_finite(x: Tensor) -> Tensor:

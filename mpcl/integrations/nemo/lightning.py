@@ -15,8 +15,7 @@ from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.nemo.losses import loss_and_stats
 from mpcl.losses import clip, siglip
 from mpcl.losses.common.base import Loss
-from mpcl.step import Keep, LossLike, ReplayTolerance
-from mpcl.step.chunks import Outputs, check_outputs
+from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance, check_outputs
 
 try:
     from lightning.pytorch import Callback

@@ -8,7 +8,7 @@ import torch
 from sentence_transformers.base.losses import gradcache
 from torch import Tensor, nn
 
-from mpcl.step.chunks import Chunk
+from mpcl.step.sequential import Chunk
 
 Features = dict[str, Any]
 

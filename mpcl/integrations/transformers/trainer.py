@@ -12,9 +12,18 @@ from transformers import Trainer
 from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.transformers.window import WindowTrainer
 from mpcl.kernels import compute_dtype
-from mpcl.step import Keep, LossLike, Objective, ReplayTolerance, check_options
-from mpcl.step.chunks import Chunk, Outputs, check_outputs, copying_outputs
-from mpcl.step.output import Output
+from mpcl.step import (
+    Keep,
+    LossLike,
+    Objective,
+    Outputs,
+    ReplayTolerance,
+    check_options,
+    check_outputs,
+)
+from mpcl.step.output import Output, copying_outputs
+from mpcl.step.private import own_parameters
+from mpcl.step.sequential import Chunk
 
 _LOSS_STATE = "mpcl_loss.pt"
 
@@ -106,7 +115,7 @@ class ContrastiveTrainer(WindowTrainer):
 
     def _of_two_towers(self, output: Any) -> tuple[Tensor, ...]:
         # Under PEFT and the engines' wrappers too.
-        owners = (m for m in self.model.modules() if "logit_scale" in m._parameters)
+        owners = (m for m in self.model.modules() if "logit_scale" in own_parameters(m))
         if (owner := next(owners, None)) is None:
             raise ValueError("the model has no logit_scale. Give the loss one with `outputs`.")
         arguments = output.image_embeds, output.text_embeds, _wide(owner.logit_scale).exp()

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpcl
 from mpcl.losses import reference
-from mpcl.step.graph_size import run_measured
+from mpcl.step.graph import Graph
 from mpcl.tools.bench import meters
 from mpcl.tools.bench.report import Record
 from mpcl.tools.bench.towers import Towers
@@ -75,8 +75,9 @@ def _ways(model: Towers, pairs: Chunks) -> list[Way]:
     images, texts = ([{name: x[name]} for x in pairs] for name in ("images", "texts"))
     step, half = partial(mpcl.cached_backward, model, _LOSS), len(pairs) // 2
     model.requires_grad_()
-    _, graph = run_measured(lambda: model(**pairs[0]), model, model.bias.device, math.inf)
-    size = f"{math.ceil((half + 0.5) * graph / 2**20)}MiB"
+    with Graph(model.bias.device, model.buffers()) as graph:
+        _output = model(**pairs[0])  # which holds the graph until it is measured
+    size = f"{math.ceil((half + 0.5) * graph.size / 2**20)}MiB"
     plain = [
         Way("accumulation", partial(_accumulate, model, pairs)),
         Way("one graph", partial(_one_graph, model, pairs)),

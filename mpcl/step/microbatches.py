@@ -54,7 +54,8 @@ class Microbatches:
         self._random_state = random_state
         self.records: dict[int, Record] = {}
         # What the next replay starts from, and what the step is to leave.
-        self._resume, self._final = state.snapshot(), None
+        self._resume = state.snapshot()
+        self._final: Snapshot | None = None
 
     @contextmanager
     def first_pass(self, number: int, padding: bool = False) -> Iterator[Record]:

@@ -141,6 +141,7 @@ class State:
         """
         lazy, self._lazy = self._lazy, [x for x in self._lazy if is_lazy(x)]
         set_up = len(self._lazy) < len(lazy) or sum(map(len, self._registries)) > self._registered
+        self._written |= {x: None for x in lazy if not (is_lazy(x) or x in self._parameters)}
         self._attributes.look(by_forward=True, forgets=set_up and not can_keep)
         changed = []
         if (versions := list(map(private.version, self._watched))) != self._versions:

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 import mpcl
-from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine
-from mpcl.integrations.deepspeed.engine import EngineView
+from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine, private
 from mpcl.integrations.megatron import cpu_mode
 from tests.deepspeed.engines import (
     LEARNING_RATE,
@@ -208,7 +207,7 @@ def test_dropout_from_megatrons_tracker_is_replayed(monkeypatch):
         with cpu_mode():
             tensor_parallel.model_parallel_cuda_manual_seed(rank)
             check_two_passes(engine, rank)
-            monkeypatch.setattr(EngineView, "trackers", lambda _: [])  # the control
+            monkeypatch.setattr(private, "megatrons_tracker", lambda: None)  # the control
             with pytest.raises(mpcl.ReplayError):
                 check_two_passes(engine, rank)
 

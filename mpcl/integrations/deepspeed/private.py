@@ -14,7 +14,7 @@ from mpcl.step import patched
 
 ENGINE_NAMES = "_backward_prologue _config _is_gradient_accumulation_boundary"
 PIPELINE_NAMES = """
-    _INSTRUCTION_MAP _compute_loss _exec_schedule _inference_schedule
+    _INSTRUCTION_MAP _exec_schedule _inference_schedule
     _reentrant_activation_checkpointing
 """
 # Of the optimizer of stages 1 and 2.

@@ -19,7 +19,7 @@ STAGE_NAMES = """
 
 def stages_of(schedule: Any) -> list[Any]:
     """This rank's, in the model's order. It refuses what is no schedule that mpcl knows."""
-    if not isinstance(schedule, schedules._PipelineSchedule):
+    if schedules._PipelineSchedule not in type(schedule).__mro__:
         raise ValueError(
             f"schedule must be one of torch's schedules; got {type(schedule).__name__}."
         )

@@ -13,7 +13,6 @@ engine:
 batch:
   size: 8192
   microbatch: 256
-  keep: 56GiB  # of an 80 GB GPU
 
 model:
   embed_dim: 512

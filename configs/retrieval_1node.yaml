@@ -14,7 +14,6 @@ engine:
 batch:
   size: 2048
   microbatch: 16
-  keep: 40GiB  # of an 80 GB GPU
 
 model:
   pretrained: intfloat/e5-large-v2

@@ -16,7 +16,6 @@ batch:
   size: 32768
   microbatch: 64
   once: true  # the images, four fifths of the work, run forward only once
-  keep: 40GiB  # of an 80 GB GPU, for the texts
 
 model:
   embed_dim: 1024

@@ -14,7 +14,6 @@ engine:
 batch:
   size: 2048
   microbatch: 32
-  keep: 40GiB  # of an 80 GB GPU
 
 model:
   embed_dim: 128

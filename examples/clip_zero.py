@@ -20,7 +20,7 @@ parser.add_argument("--stage", type=int, default=2, choices=range(4))
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--rows", type=int, default=64, help="of a rank in a step")
 parser.add_argument("--microbatch", type=int, default=32)
-parser.add_argument("--keep", default="1GiB", help="for the graphs that need no second forward")
+parser.add_argument("--keep", default="auto", help="for the graphs that need no second forward")
 parser.add_argument("--local_rank", help="from the deepspeed runner")
 args = parser.parse_args()
 

@@ -35,8 +35,8 @@ def add_arguments(parser):
     group.add_argument(
         "--keep",
         type=lambda text: int(text) if text.isdigit() else text,
-        default=0,
-        help="the graphs that are kept: a count, all, or a size such as 12GiB",
+        default="auto",
+        help="the graphs that are kept: auto, a count, all, or a size such as 12GiB",
     )
     group.add_argument("--once", action="store_true", help="run the first tower only once")
     # As the deepspeed runner spells it.

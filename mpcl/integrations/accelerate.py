@@ -25,7 +25,7 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     once: Iterable[Any] = (),
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
@@ -51,7 +51,7 @@ def run_step(
     weight: float,
     *,
     is_last: bool = True,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Step:
     """Adds `weight` times the loss's gradient.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import GroupLike, all_gather
 from mpcl.losses.common.inputs import describe
-from mpcl.step import RandomState, ReplayTolerance
+from mpcl.step import Layout, RandomState, ReplayTolerance
 from mpcl.step.keep import Budget
 from mpcl.step.microbatches import Microbatches
 from mpcl.step.private import pytree
@@ -61,8 +61,9 @@ class _Call:
         given = [func, getattr(func, "__self__", None), *pytree.tree_leaves((args, kwargs))]
         modules = nn.ModuleList(x for x in given if isinstance(x, nn.Module))
         devices = {x.device for x in given if isinstance(x, Tensor)}
+        budget = Budget(Layout(parts=[modules], device=torch.device("cpu")))
         state = State(modules, Habits(), stored={})
-        self._microbatch = Microbatches(state, Budget(), lambda: RandomState(devices))
+        self._microbatch = Microbatches(state, budget, lambda: RandomState(devices))
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         self._autocasts = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))

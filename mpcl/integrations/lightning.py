@@ -18,7 +18,7 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     once: Iterable[Any] = (),
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",

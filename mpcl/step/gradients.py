@@ -54,11 +54,12 @@ class GradientCache:
         # The loss's own parameters.
         self.parameters: list[Tensor] = []
 
-    def collect(self, output: Output) -> None:
-        """Without grad mode nothing shows which tensors have a graph, so any float may."""
-        knows = torch.is_grad_enabled()
+    def collect(self, output: Output, shows_graphs: bool) -> None:
+        """Unless the output `shows_graphs`, any float in it may have one when it is replayed."""
         output = output.map(
-            lambda x: x.detach().requires_grad_(x.requires_grad if knows else x.is_floating_point())
+            lambda x: x.detach().requires_grad_(
+                x.requires_grad if shows_graphs else x.is_floating_point()
+            )
         )
         self._reports.append(map_tensors(Tensor.detach, output.arguments.get(REPORT, {})))
         with torch.no_grad():

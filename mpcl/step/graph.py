@@ -1,14 +1,18 @@
 """Reads an autograd graph: what it reaches, what it has saved and how large it is."""
 
+import functools
+import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from mpcl.comm import never_compiled
 from mpcl.step import private
 
 _SHARED_GRAPH = (
@@ -16,6 +20,10 @@ _SHARED_GRAPH = (
     "and the first backward through it frees that graph. Compute it anew in each forward, as "
     "with `scale.exp()` inside the model or in `outputs`, or detach it."
 )
+
+
+class FreedError(ValueError):
+    """A backward has reached a graph that the first pass let go of."""
 
 
 def nodes_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> Iterator[Any]:
@@ -37,6 +45,15 @@ def leaves_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> 
     return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
 
 
+def reaches_only(outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> bool:
+    """Whether a backward would give nothing but `inputs` a gradient."""
+    for node in nodes_behind(outputs, stop_at=inputs):
+        # A reentrant checkpoint does not show its parameters.
+        if hasattr(node, "variable") or "Checkpoint" in type(node).__name__:
+            return False
+    return True
+
+
 def claim(outputs: Iterable[Tensor]) -> None:
     """Refuse a graph that has a part in common with one that was claimed before."""
     for node in nodes_behind(outputs):
@@ -51,7 +68,7 @@ def saved_tensors(nodes: Iterable[Any]) -> Iterator[Tensor]:
     for node in nodes if private.SHOWS_SAVED_TENSORS else ():
         for saved in private.saved_by(node):
             if saved.unpack_hook is _unpack:
-                yield saved.data[0]
+                yield from saved.data[:1]
             elif saved.unpack_hook is None and saved.data is not None:
                 yield saved.data
 
@@ -71,27 +88,42 @@ class Graph(ExitStack):
     """The graph that is built in the block.
 
     Args:
-        device: where to measure its `size` in bytes, or None not to.
         held: tensors that take their memory with or without the graph.
+        limit: past so many bytes it lets go of all that it saves, and is no longer `is_whole`.
+        measures: whether to find its `size` in bytes.
     """
 
-    def __init__(self, device: torch.device | None, held: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        held: Iterable[Tensor] = (),
+        limit: float = math.inf,
+        measures: bool = True,
+    ) -> None:
         super().__init__()
-        self.size, self._first_node = 0, private.next_node_number()
+        self.size, self.is_whole, self.is_measured = 0, True, measures
+        self._device, self._held, self._limit = device, held, limit
         self._slots: list[list[Any]] = []
-        if device is None:
-            return
-        if device.type == "cpu":
-            self._count_saved_tensors(held)
-        else:
+
+    def __enter__(self) -> "Graph":
+        self._first_node, device = private.next_node_number(), self._device
+        if self.is_measured and device.type != "cpu":
             # The allocator counts on the host, and sees what a kernel holds outside autograd too.
             allocated = torch.get_device_module(device).memory_allocated
             before = allocated(device)
-            self.callback(lambda: setattr(self, "size", max(allocated(device) - before, 0)))
+            self.callback(lambda: self._grow(allocated(device) - before))
+        if self._limit <= 0 and not self.is_measured:
+            self.is_whole = False
+            self.enter_context(saved_tensors_hooks(_forget, _refuse_freed))
+        elif self._limit < math.inf or (self.is_measured and device.type == "cpu"):
+            saved = _SavedTensors(self._held, self._limit)
+            self.callback(self._take_over, saved)
+            self.enter_context(saved_tensors_hooks(saved.pack, saved.unpack))
+        return self
 
     def free(self, outputs: Iterable[Tensor]) -> None:
         """Let go of what it saved, even if the model or a hook still holds one of its tensors."""
-        if self._slots:
+        if self._slots or not self.is_whole:
             for slot in self._slots:
                 slot.clear()
         elif private.SHOWS_SAVED_TENSORS:
@@ -101,36 +133,62 @@ class Graph(ExitStack):
                         if saved.unpack_hook is None and saved.data is not None:
                             saved.register_hooks(_forget, _refuse_freed)
 
-    def _count_saved_tensors(self, held: Iterable[Tensor]) -> None:
-        """The CPU's allocator has no counter, so this adds up what autograd saves."""
-        users, known, storages = private.saved_tensors_hooks(), set(map(id, held)), set()
-        # The graph holds `pack`, which must not hold what backward has freed.
-        slots: list[list[Any]] = []
-        sizes: list[int] = []
+    def _grow(self, size: int) -> None:
+        self.size = max(self.size, size)
 
-        def pack(x: Tensor) -> Any:
-            base, part = private.base(x), private.local(x)
-            is_held = is_parameter(x) or id(base) in known
-            if not is_held and part.layout == torch.strided:
-                whole = part.untyped_storage().nbytes()
-                if not base.requires_grad and part.nbytes < whole:  # a slice of a batch
-                    sizes.append(part.nbytes)
-                elif (storage := private.storage_id(part)) not in storages:
-                    storages.add(storage)
-                    sizes.append(whole)
-            if users:
-                return users[0](x)
+    def _take_over(self, saved: "_SavedTensors") -> None:
+        # The graph holds the hooks, which must not hold what backward has freed.
+        self._slots, saved.slots = saved.slots, []
+        self.is_whole = saved.size <= self._limit
+        self._grow(saved.size)
+
+
+class _SavedTensors:
+    """Adds up what autograd saves, as the CPU's allocator has no counter. Any hooks of the user's
+    still pack each tensor.
+    """
+
+    def __init__(self, held: Iterable[Tensor], limit: float) -> None:
+        self._held, self._limit = set(map(id, held)), limit
+        self._users = private.saved_tensors_hooks()
+        # Weak references, whose addresses are not reused when the memory is.
+        self._storages: set[StorageWeakRef] = set()
+        self.slots: list[list[Any]] = []
+        self.size = 0
+        self.unpack = functools.partial(_unpack_users, self._users[1]) if self._users else _unpack
+
+    @never_compiled
+    def pack(self, x: Tensor) -> list[Any]:
+        base = private.base(x)
+        is_held = isinstance(base, nn.Parameter) or id(base) in self._held
+        if not is_held:
+            self._count(private.local(x), is_input=not base.requires_grad)
+        if self.size > self._limit:
+            while self.slots:
+                self.slots.pop().clear()
+            return []
+        if self._users:
+            slot = [self._users[0](x)]
+        else:
             # A saved output would hold its own graph for ever. A parameter stays as it is, since
             # a sharded engine refills it in place before backward.
-            slots.append([x if is_held else x.detach(), private.version(x)])
-            return slots[-1]
+            slot = [x if is_held else x.detach(), private.version(x)]
+        self.slots.append(slot)
+        return slot
 
-        def finish() -> None:
-            self.size, self._slots = sum(sizes), slots.copy()
-            slots.clear()
+    def _count(self, x: Tensor, is_input: bool) -> None:
+        if x.layout != torch.strided:
+            return
+        storage = x.untyped_storage()
+        if is_input and x.nbytes < storage.nbytes():  # a slice of a batch that is held anyway
+            self.size += x.nbytes
+        elif (reference := StorageWeakRef(storage)) not in self._storages:
+            self._storages.add(reference)
+            self.size += storage.nbytes()
 
-        self.callback(finish)
-        self.enter_context(saved_tensors_hooks(pack, users[1] if users else _unpack))
+
+def _unpack_users(unpack: Callable[[Any], Tensor], slot: list[Any]) -> Tensor:
+    return unpack((slot or _refuse_freed(slot))[0])
 
 
 def _unpack(slot: list[Any]) -> Tensor:
@@ -144,9 +202,13 @@ def _unpack(slot: list[Any]) -> Tensor:
     return x
 
 
+@never_compiled
 def _forget(_: Tensor) -> None:
     return None
 
 
 def _refuse_freed(_: object) -> NoReturn:
-    raise ValueError(_SHARED_GRAPH)
+    raise FreedError(
+        "a backward reached a graph that the first pass had let go of. If forward takes a gradient "
+        "itself, pass keep=0. If it reuses a tensor from another microbatch, compute that anew."
+    )

@@ -34,6 +34,11 @@ class Layout:
     device: torch.device
     # Whether the last part gives the loss's arguments.
     runs_loss: bool = True
+    # This rank's place in a pipeline, and how many ranks that has.
+    stage: int = 0
+    stages: int = 1
+    # How many graphs of each part a plain step holds at once.
+    in_flight: int = 1
 
     # The data-parallel group, which a loss's `group=None` stands for. None leaves it to the loss.
     group: GroupLike = None

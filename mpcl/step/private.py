@@ -22,6 +22,7 @@ from mpcl.extras import require
 __all__ = ["pytree"]
 
 outside_compilation = torch._disable_dynamo
+assert_on_device = torch._assert_async
 # torch 2.8 shows a saved tensor only by unpacking it, which would rerun a checkpoint.
 SHOWS_SAVED_TENSORS = hasattr(_autograd.SavedTensor, "data")
 # What nn.Module itself keeps in an instance's dict.
@@ -47,10 +48,6 @@ def base(x: Tensor) -> Tensor:
 def local(x: Tensor) -> Tensor:
     """This rank's part of a DTensor, or `x` itself."""
     return getattr(x, "_local_tensor", x)
-
-
-def storage_id(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -180,8 +177,9 @@ def reset_reducer(ddp: DistributedDataParallel) -> None:
 
 STATE_NAMES = "_pre_backward _root_post_backward_final_callback"
 UNIT_NAMES = """
-    _training_state device fsdp_params gradient_divide_factor is_sharded mesh_info mp_policy
-    post_backward pre_forward reduce_grads reshard reshard_after_backward
+    _post_forward_indices _record_post_forward _training_state comm_ctx device fsdp_params
+    gradient_divide_factor is_sharded mesh_info mp_policy post_backward pre_forward reduce_grads
+    reshard reshard_after_backward
 """
 
 
@@ -208,6 +206,20 @@ def has_begun_backward(unit: Any) -> bool:
 def fsdp_backward_hook(root: Any) -> Callable[[Tensor], Tensor]:
     """What FSDP2 puts on a module's outputs."""
     return root._get_fsdp_state()._pre_backward
+
+
+def take_forward_order(unit: Any) -> list[Any]:
+    """The units that have run forward, by which backward prefetches. FSDP2 forgets them."""
+    order = list(getattr(unit.comm_ctx, "post_forward_order", ()))  # unset before the first forward
+    for each in order:
+        each.comm_ctx.post_forward_order.clear()
+        each._post_forward_indices.clear()
+    return order
+
+
+def repeat_forward_order(order: Sequence[Any]) -> None:
+    for unit in order:
+        unit._record_post_forward()
 
 
 def finish_fsdp_backward(root: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mpcl.comm import Span
 from mpcl.step import private
 from mpcl.step.keep import Keep
-from mpcl.step.layout import Layout
+from mpcl.step.layout import Key, Layout
 from mpcl.step.objective import LossLike
 from mpcl.step.output import Outputs
 from mpcl.step.replay import ReplayTolerance
@@ -31,7 +31,7 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     once: Iterable[Any] = (),
     outputs: Outputs = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -48,8 +48,8 @@ def cached_backward(
             values for each argument.
         chunks: each is run as `model(*tuple)`, `model(**dict)` or `model(anything_else)`. Ranks
             may hold different numbers of them, but at least one.
-        keep: how many chunks keep their graph, and so run forward only once: a count, "all", or
-            a size such as "12GiB" for their activations.
+        keep: how many chunks keep their graph, and so run forward only once: "auto" for as many
+            as memory safely allows, a count, "all", or a size such as "12GiB".
         once: chunks that give only the loss's first argument, SigLIP's images or a retrieval
             loss's queries. Each runs forward and backward once, and keeps nothing.
         outputs: maps `(what the model returned, the chunk)` to the loss's arguments.
@@ -84,6 +84,7 @@ class PyTorch(Engine):
         # As they are now: FSDP2 swaps them for whole ones during the step.
         self._parameters = dict(model.named_parameters())
         self._scaler, self._half_sums = scaler, _HalfSums(self._parameters.values())
+        self._orders: dict[Key, list[Any]] = {}
         devices = (parameter.device for parameter in self._parameters.values())
         layout = Layout(
             parts=[model],
@@ -118,6 +119,12 @@ class PyTorch(Engine):
     def loss_scale(self) -> float:
         return self._scaler.get_scale() if self._scaler else 1.0
 
+    def after_first_forward(self, key: Key) -> None:
+        self._orders[key] = self._shards.take_forward_order()
+
+    def before_backward(self, key: Key, is_kept: bool) -> None:
+        private.repeat_forward_order(self._orders[key] if is_kept else ())
+
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
         replicas, shards = self._replicas, self._shards
         if surrogate is None and self.sharded_root is not None and shards.units:
@@ -139,7 +146,7 @@ class PyTorch(Engine):
             run()
         if is_last:
             shards.reshard()
-            step.ignore(shards.wholes())
+            step.checks.strays.ignore(shards.wholes())
             with step.faults.recording():
                 shards.check()
 
@@ -159,7 +166,7 @@ class PyTorch(Engine):
         for parameter, used in zip(self.layout.reduced or (), is_used, strict=True):
             if not used:
                 parameter.grad = None
-        replicated = set(self._replicas.replicated() if step.audits else ())
+        replicated = set(self._replicas.replicated() if step.checks.audits else ())
         return {name: p.grad for name, p in self._parameters.items() if p in replicated}
 
 

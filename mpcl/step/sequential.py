@@ -63,6 +63,14 @@ class Engine:
     def loss_scale(self) -> float:
         raise NotImplementedError
 
+    def after_first_forward(self, key: Key) -> None:
+        """A sharded engine prefetches in backward by the order of the forward just before it."""
+        raise NotImplementedError
+
+    def before_backward(self, key: Key, is_kept: bool) -> None:
+        """So for a kept graph it must be told of that order again."""
+        raise NotImplementedError
+
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
         """`surrogate` is None where this rank has no gradient to add, but the others may."""
         raise NotImplementedError
@@ -104,12 +112,13 @@ def run_step(
     with Step(loss, engine.layout, keep=keep, replay_tolerance=replay_tolerance) as step:
         given = _Chunks(step, chunks, once, outputs)
         step.start(given.counts)
-        step.ignore(given.leaves())
+        step.checks.strays.ignore(given.leaves())
         with engine.running(step):
             for key in step.forward_order():
-                if _takes_turn(engine, step, key):
+                while step.is_due(key) and _takes_turn(engine, step, key):
                     with _catching(step, engine.forward_communicates), step.first_pass(key):
                         step.add(key, given.forward(engine, key))
+                engine.after_first_forward(key)
 
             step.compute_loss(engine.loss_scale())
 
@@ -135,7 +144,7 @@ def run_step(
                     engine.muted() if step.is_padding(key) else nullcontext(),
                     torch.autocast(engine.layout.device.type, enabled=False),
                 ):
-                    step.before_backward()
+                    engine.before_backward(key, step.is_kept(key))
                     engine.backward(step, surrogate, is_last)
             del surrogate
 
@@ -175,11 +184,11 @@ class Collectives:
     def note_gathered(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
         if self._audited:
             step, key = self._audited
-            step.note_gathered(key, {name: x for name, x in parameters if not x.requires_grad})
+            step.checks.gathered(key, dict(parameters), step.has_loss)
 
     @contextmanager
     def in_forward(self, step: Step, key: Key) -> Iterator[None]:
-        self._audited = (step, key) if step.audits else None
+        self._audited = (step, key) if step.checks.audits else None
         try:
             yield
             self.note(-1)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import register_multi_grad_hook
 
 from mpcl.step.graph import with_graph
 from mpcl.step.layout import Key
@@ -50,21 +51,27 @@ def specs_of(tensors: Sequence[Any]) -> list[Spec]:
 
 @dataclass
 class Turn:
-    """One call of the stage by the schedule.
-
-    Unless `is_kept`, the block runs the forward and sets `output`. After the block, `result` is
-    what to send on, or on the last stage the loss.
-    """
+    """One call of the stage by the schedule."""
 
     key: Key
-    is_kept: bool = False
+    # The leaves whose `.grad` the schedule sends to the previous stage.
+    received: Sequence[Tensor]
+    # Whether the model has to run. The adapter then sets `output`.
+    is_due: bool = True
     output: Any = None
+    # What to send on, or on the last stage the loss.
     result: Any = None
-    has_failed: bool = True
+    has_failed: bool = False
 
 
 class Stage:
-    """One of this rank's parts of the model.
+    """One of this rank's parts of the model. Each time that the schedule calls it:
+
+        turn = stage.next_turn(received)
+        while turn.is_due:
+            with stage.running(turn):
+                turn.output = model(inputs)
+        return turn.result
 
     Args:
         message: None where the adapter checks what is sent, and stands in for it.
@@ -80,46 +87,52 @@ class Stage:
         self._keys = iter(step.forward_order() + step.backward_order())
         self._kept_inputs: dict[Key, Sequence[Tensor]] = {}
 
-    @contextmanager
-    def turn(self, received: Sequence[Tensor] = ()) -> Iterator[Turn]:
-        """`received` are the leaves whose `.grad` the schedule sends to the previous stage."""
-        step, turn = self._step, Turn(next(self._keys)._replace(part=self._part))
-        received = [x for x in received if x.requires_grad]
+    def next_turn(self, received: Sequence[Tensor] = ()) -> Turn:
+        step, key = self._step, next(self._keys)._replace(part=self._part)
+        turn = Turn(key, [x for x in received if x.requires_grad])
         if step.has_loss:
-            self._await_gradients(turn.key, received)
-        with step.faults.recording(self._later_stages), ExitStack() as stack:
-            with step.faults.recording(self._later_stages):
-                if step.has_loss:
-                    turn.is_kept = step.is_kept(turn.key)
-                    turn.output = stack.enter_context(step.second_pass(turn.key))
-                else:
-                    stack.enter_context(step.first_pass(turn.key))
-            try:
-                yield turn
-            except Exception:
-                # Peers inside one of the model's collectives may never hear of it, so say it now.
-                if step.faults.error is None and step.layout.lockstep_axes:
-                    logger.exception("forward failed; every rank raises after this pass")
-                raise
+            # The previous stage waits for them, even if this one fails or ignores its input.
+            for x in turn.received:
+                x.grad = torch.zeros_like(x)
+            inputs = self._kept_inputs.pop(key, ())
+            if step.is_kept(key):
+                # Its graph ends at the first pass's inputs. Backward adds to `.grad` in place.
+                for old, new in zip(inputs, turn.received, strict=False):
+                    old.grad = new.grad
+                with self.running(turn):
+                    pass
+        return turn
+
+    @contextmanager
+    def running(self, turn: Turn) -> Iterator[None]:
+        step, key, turn.result = self._step, turn.key, None
+        recording, is_done = step.faults.recording(self._later_stages), False
+        with recording, ExitStack() as stack:
+            stack.push(self._log_failure)
+            with recording:
+                this_pass = step.second_pass if step.has_loss else step.first_pass
+                turn.output = stack.enter_context(this_pass(key))
+            yield
             if self._message:
                 self._message.check(turn.output)
-            result = self._hand_over(turn.key, turn.output)
+            result = self._hand_over(turn)
             stack.close()
-            turn.result, turn.has_failed = result, False
-        turn.output = None
+            turn.result, is_done = result, True
+        turn.output, turn.is_due = None, not step.has_loss and step.is_due(key)
+        turn.has_failed = not (is_done or turn.is_due)
         if turn.has_failed:
-            turn.result = self._placeholder()
+            blank = self._message.blank() if self._message else self._zero()
+            turn.result = map_tensors(with_graph, blank) if step.has_loss else blank
         elif step.has_loss:
             tensors = [x for x in tensors_of(turn.result) if x.requires_grad]
-            hook = step.backward_hook(turn.key)
-            torch.autograd.graph.register_multi_grad_hook(tensors, hook, mode="any")
-        elif step.is_kept(turn.key):
-            self._kept_inputs[turn.key] = received
+            register_multi_grad_hook(tensors, step.backward_hook(key), mode="any")
+        elif step.is_kept(key):
+            self._kept_inputs[key] = turn.received
 
-    def _hand_over(self, key: Key, output: Any) -> Any:
-        step = self._step
+    def _hand_over(self, turn: Turn) -> Any:
+        step, key, output = self._step, turn.key, turn.output
         if not step.has_loss:
-            step.add(key, output)
+            step.add(key, output, turn.received)
             # The schedule may free the tensor that it has sent.
             return self._zero() if self.feeds_loss else map_tensors(Tensor.detach, output)
         if self.feeds_loss:
@@ -127,18 +140,10 @@ class Stage:
         step.inspect(key, output)
         return output
 
-    def _await_gradients(self, key: Key, received: Sequence[Tensor]) -> None:
-        """The previous stage waits for them, even if this one fails or ignores its input."""
-        for x in received:
-            x.grad = torch.zeros_like(x)
-        # A kept graph ends at the first pass's inputs. Backward adds to their `.grad` in place.
-        kept = self._kept_inputs.pop(key, ())
-        for old, new in zip(kept, received, strict=False) if self._step.is_kept(key) else ():
-            old.grad = new.grad
-
-    def _placeholder(self) -> Any:
-        blank = self._message.blank() if self._message else self._zero()
-        return map_tensors(with_graph, blank) if self._step.has_loss else blank
+    def _log_failure(self, _: object, error: BaseException | None, __: object) -> None:
+        """Peers inside one of the model's collectives may never hear of it, so say it now."""
+        if error and self._step.faults.error is None and self._step.layout.lockstep_axes:
+            logger.error("forward failed; every rank raises after this pass", exc_info=error)
 
     def _zero(self) -> Tensor:
         return torch.zeros((), device=self._step.layout.device)

@@ -22,8 +22,11 @@ _CONTAINERS = (dict, list, set, deque, OrderedDict, defaultdict, Counter)
 # A longer container is taken for a table, such as a vocabulary, and is not watched.
 _MOST_ITEMS = 4096
 _SMALL_BYTES = 64 * 1024
+# A new model of at most this size is copied to the host, in case its forward writes to it.
+INSURED_BYTES = 2**30
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LANES = 64
+# A prime, or a constant with few digits would sum to zero over a power of two of rows.
+_LANES = 251
 _ABSENT, _CONTENTS = object(), object()
 
 # The id of a dict and one of its keys, or the id of another container and `_CONTENTS`.
@@ -36,7 +39,7 @@ def fingerprint(x: Tensor) -> Tensor:
     if not _is_plain(x):
         return torch.zeros((), dtype=torch.int64)
     bits = x.data.reshape(-1).view(_INTEGERS.get(x.itemsize, torch.int64))
-    rows = len(bits) // _LANES
+    rows = max(len(bits) - 1, 0) // _LANES
     lanes = bits[: rows * _LANES].view(rows, _LANES).sum(0, dtype=bits.dtype)
     return torch.cat([lanes, bits[rows * _LANES :]]).cumsum(0).sum() + len(bits)
 
@@ -81,6 +84,7 @@ class State:
     and is remembered in `habits`.
 
     Args:
+        is_new: the model has had too few steps to show its habits.
         stored, engine_attributes: see `Layout`.
         skip: a module that advances its own state, once.
     """
@@ -91,11 +95,13 @@ class State:
         habits: Habits,
         *,
         audits: bool = False,
+        is_new: bool = False,
         stored: Mapping[str, Tensor] | None = None,
         engine_attributes: Collection[str] = (),
         skip: object = None,
     ) -> None:
-        self._habits, self._audits = habits, audits
+        self._habits, self.audits, self._is_new = habits, audits, is_new
+        self._is_insured = False
         skipped = set(skip.modules()) if isinstance(skip, nn.Module) else set()
         modules = {
             name: module
@@ -122,6 +128,7 @@ class State:
         # The tensors that are copied one by one, and the values that earlier snapshots lack.
         self._written = dict.fromkeys(x for x, n in self._large.items() if n in habits.written)
         self._originals = {x: x.data.clone() for x in self._large if x in buffers}
+        self._buffers = list(self._originals)
         self._watched = [*self._small.tensors, *self._large]
         self._bumped: dict[Tensor, int] = {}
         self._prints = self._read_prints()
@@ -129,6 +136,19 @@ class State:
     @property
     def is_lazy(self) -> bool:
         return bool(self._lazy)
+
+    def insure(self) -> None:
+        """Before a forward that may lose its graph: a first write could then not be undone."""
+        if self._is_insured:
+            return
+        self._is_insured = True
+        rest = [x for x in self._large if x not in self._originals and x not in self._written]
+        takes_all = self._is_new and sum(x.nbytes for x in rest) <= INSURED_BYTES
+        for x in rest:
+            if x.nbytes <= _SMALL_BYTES:
+                self._originals[x] = x.data.clone()
+            elif takes_all:
+                self._originals[x] = x.data.to("cpu", copy=True)
 
     def before_forward(self) -> None:
         self._attributes.look(by_forward=False)
@@ -188,7 +208,7 @@ class State:
         originals = {x: self._originals[x] for x in self._written if x in self._originals}
         # In place, since a kept graph may have saved the tensor itself.
         for x, value in (originals | snapshot.copies).items():
-            if (x.shape, x.dtype, x.device) == (value.shape, value.dtype, value.device):
+            if (x.shape, x.dtype) == (value.shape, value.dtype):
                 x.data.copy_(value)
             else:
                 x.data = value.clone()
@@ -202,8 +222,8 @@ class State:
     def unseen_writes(self) -> dict[str, Tensor]:
         """For each large buffer that no forward seemed to write, whether it has changed."""
         return {
-            self._large[x]: fingerprint(x) != fingerprint(original)
-            for x, original in self._originals.items()
+            self._large[x]: fingerprint(x) != fingerprint(self._originals[x])
+            for x in self._buffers
             if x not in self._written
         }
 
@@ -216,7 +236,7 @@ class State:
         return [parameter.requires_grad for parameter in self._parameters]
 
     def _read_prints(self) -> dict[Tensor, int]:
-        tensors = list(self._large | self._checked) if self._audits else []
+        tensors = list(self._large | self._checked) if self.audits else []
         return dict(zip(tensors, to_host(list(map(fingerprint, tensors))), strict=True))
 
 

@@ -3,9 +3,10 @@
     with Step(loss, layout, keep=keep) as step:
         step.start(counts)                          # the ranks meet
         for key in step.forward_order():
-            with step.first_pass(key):              # keeps a graph, or what a replay needs
-                step.add(key, model(microbatch))
-        step.compute_loss()                         # once, on all microbatches of all replicas
+            while step.is_due(key):                 # once, unless memory runs out
+                with step.first_pass(key):          # keeps a graph, or what a replay needs
+                    step.add(key, model(microbatch))
+        step.compute_loss()                         # on all microbatches of all replicas
         for key in step.backward_order():           # those of `once` come first
             with step.second_pass(key) as kept:
                 surrogate = step.surrogate(key, kept or model(microbatch))
@@ -13,58 +14,37 @@
         step.conclude()                             # the ranks meet, before the optimizer may step
 
 Each meeting drains a GPU's queue. Without model parallelism, the loss's own handshake stands for
-two more around the loss. An *audit* is a step that also runs the checks that need a sync.
+two more around the loss.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mpcl.comm import Span, resolve
-from mpcl.errors import ReplayError
-from mpcl.step import graph, private
+from mpcl.comm import Peers, Span, resolve
 from mpcl.step import keep as keeping
+from mpcl.step.checks import FIRST_AUDITS, Checks
 from mpcl.step.faults import Faults, fewest_groups
 from mpcl.step.gradients import GradientCache, zero_gradients
+from mpcl.step.graph import reaches_only
 from mpcl.step.keep import Budget, Keep, Limits
 from mpcl.step.layout import Counts, Key, Layout
-from mpcl.step.microbatches import Microbatches, Record
+from mpcl.step.microbatches import Microbatches, Record, is_about_hooks
 from mpcl.step.objective import LossLike, Objective
-from mpcl.step.output import Output, tensors_of
+from mpcl.step.output import Output, map_tensors, tensors_of
 from mpcl.step.replay import (
     RandomState,
-    ReplayCheck,
     ReplayTolerance,
     check_tolerance,
     forget_cached_weights,
     without_fast_path,
 )
-from mpcl.step.replicas import Strays, are_equal, highest
-from mpcl.step.state import Habits, State, fingerprint
-
-# A model's first steps are audits, and then one in so many.
-FIRST_AUDITS, AUDIT_EVERY = 3, 100
-# bfloat16 has 8 bits: a sum of equal terms loses 3% at 64 of them, and stops growing at 256.
-_MOST_BFLOAT16_TERMS = 32
-
-
-@dataclass
-class _History:
-    """What the step remembers of one part of a model."""
-
-    steps: int = 0
-    # Which modules trained and which parameters learned in its audits. A new mode gets one too.
-    modes: set[int] = field(default_factory=set)
-    habits: Habits = field(default_factory=Habits)
-
-
-_histories: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
+from mpcl.step.replicas import highest
+from mpcl.step.state import State
 
 
 def check_options(
@@ -90,18 +70,12 @@ class Step:
         loss: LossLike,
         layout: Layout,
         *,
-        keep: Keep = 0,
+        keep: Keep = "auto",
         replay_tolerance: ReplayTolerance = "auto",
         training: bool = True,
     ) -> None:
         self.objective = Objective(loss, layout.group, layout.averages, layout.token_axes)
         self.layout, self.training, self._keep = layout, training, keep
-        self.faults = Faults(layout.device)
-        self._names = {p: name for name, p in layout.named_parameters().items()}
-        dtypes = {*layout.dtypes, *(p.dtype for p in self._names)}
-        self._check = ReplayCheck(replay_tolerance, dtypes)
-        refused = layout.reduced if layout.loss_may_learn else None
-        self._cache = GradientCache(self.objective, self._check, refused)
         timeout = self.objective.timeout
         self.replicas = resolve(layout.group or self.objective.peers().group or "local", timeout)
         self._model_axes = [resolve(axis, timeout) for axis in layout.model_axes]
@@ -109,12 +83,18 @@ class Step:
         self._lockstep = fewest_groups(
             [resolve(axis, timeout) if axis else self.replicas for axis in layout.lockstep_axes]
         )
-        self._histories = [_histories.setdefault(part, _History()) for part in layout.parts]
+        self.faults = Faults(layout.device)
+        self.checks = Checks(layout, self.replicas, self.faults, replay_tolerance)
+        refused = layout.reduced if layout.loss_may_learn else None
+        self._cache = GradientCache(self.objective, self.checks.replay, refused)
+        self._budget = Budget(layout)
         self._parts: list[Microbatches] = []
-        self._running: Record | None = None
-        self._gathered: dict[tuple[Key, str], Tensor] = {}
+        # The microbatch whose forward ran last, and the loss's arguments if it gave any.
+        self._record, self._added = Record(), Output({})
+        self._tried: set[Key] = set()
+        self._retry: Key | None = None
         self._stack = ExitStack()
-        self.audits = self.has_loss = self._is_first_step = False
+        self.has_loss = self._is_restored = False
         # This rank's microbatches, and the most of any rank.
         self.counts = self.most = Counts(0)
 
@@ -123,17 +103,17 @@ class Step:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._stack:
-            try:
-                if kind is None:
-                    self._report()
-            finally:
-                # An error's traceback holds this object, and must not hold the graphs.
-                self._parts.clear()
-                self._running = None
-                self._cache.clear()
-                self.faults.clear()
-                forget_cached_weights()
+        with self._stack as afterwards:
+            afterwards.callback(self._let_go)
+            if kind is None and self.layout.runs_loss:
+                self._cache.publish()
+            if kind is None and self.training:
+                self.checks.count_step()
+                records = [x for x in self._records() if not x.is_padding]
+                sizes = ([x.graph_bytes for x in records if x.is_kept == y] for y in (True, False))
+                self._budget.conclude(self.counts, *sizes)
+            elif kind is not None and issubclass(kind, torch.OutOfMemoryError):
+                self._budget.back_off()
 
     @property
     def value(self) -> Tensor:
@@ -154,58 +134,93 @@ class Step:
 
     def start(self, counts: Counts, has_data: bool = True) -> None:
         """Raises StopIteration if every rank has recorded `DataEnded` or has no data."""
-        layout, limits, self.counts = self.layout, Limits(0), counts
+        layout, checks, limits, self.counts = self.layout, self.checks, Limits(0), counts
         with self.faults.recording():
             limits = keeping.limits(self._keep)
             if counts.once:
                 self.objective.check_once()
             if self.training:
-                self._check_training()
-        numbers = {**counts._asdict(), "keep": 0 if layout.cannot_keep else limits.code}
-        spans = self.faults.meet(self._everyone, numbers | {"audit": self._audit_due()}, has_data)
+                checks.settings(sum(counts))
+        steps = checks.histories[0].steps
+        numbers = {
+            **counts._asdict(),
+            "keep": 0 if layout.cannot_keep else limits.code,
+            "audit": self.training * (checks.audit_is_due() + (steps == 0)),
+            "frozen": not all(parameter.requires_grad for parameter in checks.names),
+        }
+        spans = self._spans = self.faults.meet(self._everyone, numbers, has_data)
         self.most = Counts(int(spans["first"].high), int(spans["once"].high))
-        self.audits, self._is_first_step = spans["audit"].high > 0, spans["audit"].high > 1
         if self.most.once and not spans["once"].low:
             raise ValueError(
                 "`once` is empty on some ranks only. Give every rank at least one such "
                 "microbatch, which may have no rows."
             )
-        self._budget = self._plan(limits, spans["keep"])
-        if self.training:
-            self._watch_model()
+        if not self.training:
+            return
+        checks.begin(audits=spans["audit"].high > 0)
+        self._budget = Budget(
+            layout,
+            limits,
+            self._turns(),
+            in_lockstep=bool(self._lockstep),
+            settles=bool(self._settling()),
+            speaks=not any(peers.rank for peers in (self.replicas, *self._lockstep)),
+        )
 
     # 2. The first pass.
 
     def forward_order(self) -> list[Key]:
+        """Call it once the engine has prepared the model, as DDP does by sending its buffers."""
+        if self.training and not self._parts:
+            self._watch_model()
         return [Key(number) for number in range(self._turns().first)]
+
+    def is_due(self, key: Key) -> bool:
+        """Whether its first forward has yet to run, or ran out of memory and is to run again."""
+        return key not in self._tried or key == self._retry
 
     @contextmanager
     def first_pass(self, key: Key) -> Iterator[None]:
         """The block runs the forward, and gives its output to `add`."""
+        may_retry = key not in self._tried
+        self._tried.add(key)
+        self._retry, self._record = None, Record()
         if not self.training:
             with torch.no_grad():
                 yield
-            return
-        with self._parts[key.part].first_pass(key.number, self.is_padding(key)) as self._running:
-            yield
-        self._refuse_unfreezing(self._running)
+        else:
+            try:
+                part = self._parts[key.part]
+                with part.first_pass(key.number, self.is_padding(key)) as self._record:
+                    yield
+            except Exception as error:
+                if not (may_retry and self._recovers(key, error)):
+                    raise
+                return
+            self.checks.forward(self._record)
+        added, self._added = self._added, Output({})
+        if self.feeds_loss(key.part) and not self.is_padding(key) and self.faults.error is None:
+            with self.faults.recording():
+                self._cache.collect(added, shows_graphs=self._budget.builds)
 
-    def add(self, key: Key, output: Any) -> None:
+    def add(self, key: Key, output: Any, received: Sequence[Tensor] = ()) -> None:
+        """`received` are the leaves that came from the previous stage."""
         if self.feeds_loss(key.part):
-            output = self._read(output).cloned()
-            if not self.is_padding(key) and self.faults.error is None:
-                with self.faults.recording():
-                    self._cache.collect(output)
-        if self._running:
-            self._running.output = output
+            self._added = output = self._read(output).cloned()
+        self._record.output = output
+        if self._passes_on_frozen() and reaches_only(tensors_of(output), received):
+            is_read = isinstance(output, Output)
+            detached = output.map(Tensor.detach) if is_read else map_tensors(Tensor.detach, output)
+            self._record.if_frozen = detached
 
     # 3. The loss.
 
     def compute_loss(self, scale: Tensor | float = 1.0) -> None:
         """`scale` is what the engine multiplies a loss by."""
-        if self.training and self.faults.error is None:
-            with self.faults.recording():
-                self._end_first_pass()
+        with self.faults.recording():
+            for part in self._parts:
+                part.end_first_pass()
+            self.checks.end_first_pass()
         peers = self.objective.peers() if self.layout.runs_loss else None
         reaches_everyone = not any(axis.size > 1 for axis in self._model_axes) and (
             peers is not None and peers.group is self.replicas.group
@@ -214,7 +229,10 @@ class Step:
             # Before the loss, whose state must not advance on a failed stage's placeholders.
             self.faults.meet(self._everyone)
         all_know = self.layout.runs_loss and self._cache.solve(
-            self.faults, scale if self.training else None, self.counts.once > 0, self._is_first_step
+            self.faults,
+            scale if self.training else None,
+            has_once=self.counts.once > 0,
+            probes=self._spans["audit"].high > 1,
         )
         if not reaches_everyone or not (self.training or all_know):
             self.faults.meet(self._everyone)
@@ -224,6 +242,9 @@ class Step:
         self.has_loss = True
         if self.training:
             self._settle_kept_graphs()
+            self._skip_frozen_stages()
+            with self.faults.recording():
+                self.checks.replays(self._parts)
             forget_cached_weights(casts=True)
 
     # 4. The second pass.
@@ -243,17 +264,16 @@ class Step:
         """Yields a kept microbatch's output. For any other, the block runs the forward."""
         part = self._parts[key.part]
         if key.once:
-            with part.once(self.is_padding(key)) as self._running:
+            with part.once(self.is_padding(key)) as self._record:
                 yield None
-            self._refuse_unfreezing(self._running)
-            return
-        if self.feeds_loss(key.part):
-            self.finish_once()
-        with part.second_pass(key.number) as record:
-            self._running = record
-            self._check_kept(key, record)
-            kept, record.output = record.output, None
-            yield kept
+            self.checks.forward(self._record)
+        else:
+            if self.feeds_loss(key.part):
+                self.finish_once()
+            with part.second_pass(key.number) as self._record:
+                self.checks.kept(key, self._record)
+                yield self._record.take_output()
+        self._record.unfreeze()
 
     def surrogate(self, key: Key, output: Any) -> Tensor:
         """A zero whose gradient for `output` is the loss's. For padding or after a fault, zero."""
@@ -267,78 +287,47 @@ class Step:
         return zero_gradients(output.tensors())
 
     def inspect(self, key: Key, output: Any) -> None:
-        """Learn what a backward from `output` will reach. `surrogate` does so by itself."""
-        habits, record = self._histories[key.part].habits, self._running
-        if record is None or not (self.audits or habits.switches or self.replicas.size > 1):
-            return
-        with self.faults.recording():
-            tensors = tensors_of(output)
-            if self.audits:
-                graph.claim(tensors)
-            leaves = graph.leaves_behind(tensors)
-            self._strays.note(leaves)
-            # Autograd would skip these, though they learned when forward used them.
-            record.frozen = [x for x in leaves if not x.requires_grad]
-            if record.frozen:
-                habits.switches = True
-                self._refuse_switching(self._names.get(record.frozen[0], "a parameter"))
+        """In place of `surrogate`, for an output that goes to the next stage."""
+        self.checks.backward(key, self._record, output)
 
-    def before_backward(self, record: Record | None = None) -> None:
-        """Call it between `second_pass` and that microbatch's backward."""
-        record = record or self._running
-        for parameter in record.frozen if record and self.layout.may_switch else ():
-            parameter.requires_grad = True
+    def backward_hook(self, key: Key) -> Callable[[Any], None]:
+        """After `second_pass`, for an engine that runs other forwards before this backward."""
+        return partial(self._parts[key.part].before_backward, self._record)
 
     def restore_state(self) -> None:
         """Leave the model as one pass would have. `conclude` does, but an engine may need it."""
-        for part in self._parts:
+        for part in () if self._is_restored else self._parts:
             part.finish()
-        self._parts_are_final = True
+        self._is_restored = True
 
     # 5. The ranks meet again.
 
     def meet(self, **numbers: float) -> dict[str, Span]:
         """Raise any rank's fault on every rank."""
         with self.faults.recording():
-            self._check.conclude()
+            self.checks.replay.conclude()
         return self.faults.meet(self._everyone, numbers)
 
     def conclude(self, **numbers: float) -> dict[str, Span]:
         """The last meeting, which compares `numbers` too. Then strays are averaged."""
-        self._running = None
         with self.faults.recording():
-            if not self._parts_are_final:
-                self.restore_state()
-            self._refuse_written_parameters()
-            self._strays.note(self._cache.parameters)
-        has_strays = not self.objective.sums and self._strays.have_gradients()
+            self.restore_state()
+            if self.faults.error is None:
+                self.checks.second_pass(self._parts, self._cache.parameters)
+        has_strays = not self.objective.sums and self.checks.strays.have_gradients()
         spans = self.meet(strays=has_strays, **numbers)
-        self._averaged = {}
         if spans["strays"].high:
-            with self.faults.recording():
-                self._averaged = self._strays.average()
-            self._raise_together()
+            with self._together():
+                self.checks.average_strays()
         return spans
 
-    def check_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
-        """In an audit, refuse unless these, and the strays', are the same on all replicas."""
-        if not (self.audits and self.has_peers):
-            return
-        gradients = {**gradients, **{name: p.grad for name, p in self._averaged.items()}}
-        none = torch.zeros((), dtype=torch.int64)
-        prints = [none if x is None else fingerprint(x) for x in gradients.values()]
-        equal = are_equal(self.replicas, prints, self.layout.device)
-        if names := [name for name, is_equal in zip(gradients, equal, strict=True) if not is_equal]:
-            self.faults.record(
-                ValueError(
-                    f"the gradient of {_listed(names)} differs between the data-parallel replicas "
-                    "after the engine has reduced it. Pass the wrapper that covers it, and let "
-                    "nothing else change a gradient during backward."
-                )
-            )
-        self._raise_together()
+    def check_gradients(self, reduced: Mapping[str, Tensor | None]) -> None:
+        """Call it last, with the gradients that the engine promises to be equal on all replicas."""
+        if self.checks.audits and self.replicas.size > 1:
+            with self._together():
+                self.checks.gradients(reduced)
 
-    # What an adapter may ask or tell.
+    # What an adapter may ask.
 
     def feeds_loss(self, part: int) -> bool:
         return self.layout.runs_loss and part == len(self.layout.parts) - 1
@@ -354,157 +343,96 @@ class Step:
         """False if this microbatch's batch will not be needed again."""
         return self.training and not self._budget.is_certain(key.number)
 
-    def backward_hook(self, key: Key) -> Any:
-        """After `second_pass`, for an engine that runs other forwards before this backward."""
-        state, record = self._parts[key.part].state, self._running
-
-        def hook(_: object) -> None:
-            if record and record.after:
-                state.restore(record.after)
-                self.before_backward(record)
-                record.after = None
-
-        return hook
-
-    def ignore(self, tensors: Iterable[Tensor]) -> None:
-        """These leaves are the engine's or the batch's, and no parameters."""
-        self._strays.ignore(tensors)
-
-    def note_gathered(self, key: Key, parameters: Mapping[str, Tensor]) -> None:
-        """In an audit, for weights that the engine gathers: a replay must find the same."""
-        for name, x in parameters.items():
-            if not self.has_loss:
-                self._gathered.setdefault((key, name), fingerprint(x))
-            elif (first := self._gathered.pop((key, name), None)) is not None:
-                self._check.refuse_if(first != fingerprint(x), partial(_written, [name]))
-
-    def _turns(self) -> Counts:
-        return self.most if self.layout.pads else self.counts
-
-    def _check_training(self) -> None:
-        if not torch.is_grad_enabled():
-            raise ValueError("the step needs gradients. Call it outside torch.no_grad().")
-        remedy, terms = self.layout.float32_sums_remedy, sum(self.counts)
-        if remedy and terms > _MOST_BFLOAT16_TERMS:
-            raise ValueError(
-                f"the engine adds up the gradients of {terms} microbatches in bfloat16, where "
-                f"small terms are lost. {remedy}, or use at most {_MOST_BFLOAT16_TERMS}."
-            )
-
-    def _audit_due(self) -> int:
-        """2 in a model's first step, 1 in any other audit."""
-        modes = [module.training for part in self.layout.parts for module in part.modules()]
-        self._mode = hash((*modes, *(p.requires_grad for p in self._names)))
-        history = self._histories[0]
-        is_due = history.steps < FIRST_AUDITS or history.steps % AUDIT_EVERY == 0
-        return self.training * ((is_due or self._mode not in history.modes) + (not history.steps))
-
-    def _plan(self, limits: Limits, codes: Span) -> Budget:
-        layout = self.layout
-        if layout.cannot_keep or not self.training:
-            if self.training and limits.graphs:
-                keeping.warn_once(layout.parts[0], str(layout.cannot_keep))
-            return Budget(device=layout.device)
-        if sum(self._turns()) == 1:  # a replay would build the same graph
-            limits = Limits(1)
-        # Under a size, only a rank itself knows what fits.
-        differ = codes.varies or codes.low < 0
-        speaks = not any(peers.rank for peers in (self.replicas, *self._lockstep))
-        return Budget(
-            *limits,
-            layout.device,
-            builds=True,
-            may_deviate=differ or self.audits or not self._lockstep,
-            takes_free=differ or not self._lockstep,
-            settles=bool(self._lockstep) and (differ or self.audits),
-            logs=speaks and keeping.is_due_to_log(layout.parts[0]),
-        )
-
     def _watch_model(self) -> None:
-        layout = self.layout
-        devices = {layout.device, *(p.device for p in self._names)}
+        layout, checks = self.layout, self.checks
+        devices = {layout.device, *(parameter.device for parameter in checks.names)}
         generators = partial(RandomState, devices, layout.trackers)
         stored = layout.stored
         if stored is None and layout.cannot_keep:
             stored = layout.named_parameters()
-        for part, history in zip(layout.parts, self._histories, strict=True):
+        for index, (part, history) in enumerate(zip(layout.parts, checks.histories, strict=True)):
             state = State(
                 part,
                 history.habits,
-                audits=self.audits,
-                # Each part checks them all, which no other part's forward may change.
+                audits=checks.audits,
+                is_new=checks.histories[0].steps < FIRST_AUDITS,
                 stored=stored,
                 engine_attributes=layout.engine_attributes,
                 skip=self.objective.loss,
             )
-            self._parts.append(Microbatches(state, self._budget, generators, self.audits))
-        self._strays = Strays(layout, self.replicas)
-        self._gradients_before = self._read_gradients()
-        self._parts_are_final = False
+            self._parts.append(Microbatches(state, self._budget, generators, index))
 
-    def _read_gradients(self) -> list[tuple[int, int] | None]:
-        grads = (parameter.grad for parameter in self._names)
-        return [None if x is None else (id(x), private.version(x)) for x in grads]
+    def _turns(self) -> Counts:
+        return self.most if self.layout.pads else self.counts
 
-    def _end_first_pass(self) -> None:
-        for part, history in zip(self._parts, self._histories, strict=True):
-            part.end_first_pass()
-            for name, has_changed in part.state.unseen_writes().items():
-                self._check.refuse_if(has_changed, partial(_seen_late, [name], history.habits))
-        replays = any(not x.is_kept for part in self._parts for x in part.records.values())
-        pairs = zip(self._gradients_before, self._read_gradients(), strict=True)
-        changed = [n for n, (old, new) in zip(self._names.values(), pairs) if old != new]  # noqa: B905
-        if replays and changed:
-            raise ValueError(
-                f"{_listed(changed)} got a gradient inside forward, which a replay would add "
-                'again. Return that term as a "microbatch_loss", or pass keep="all".'
-            )
+    def _records(self) -> list[Record]:
+        return [record for part in self._parts for record in part.records.values()]
+
+    def _recovers(self, key: Key, error: Exception) -> bool:
+        """Put things back for another try, if the error may be the fault of what is kept."""
+        part, budget = self._parts[key.part], self._budget
+        is_memory = budget.is_auto and isinstance(error, torch.OutOfMemoryError)
+        if not (is_memory or is_about_hooks(error)) or not part.undo(self._record):
+            return False
+        if is_memory:
+            budget.back_off()
+            for record in self._records():
+                if not record.must_keep:
+                    record.drop_graph()
+        else:
+            budget.usage.resists_hooks = True
+        self._retry, self._added = key, Output({})
+        return True
+
+    def _settling(self) -> list[Peers]:
+        """The groups whose ranks must replay alike, and cannot know that they will."""
+        keep = self._spans["keep"]
+        if keep.low == keeping.AUTO and sum(self.most) > 1:
+            # A model may communicate inside forward in ways that no adapter knows of.
+            return list(dict.fromkeys([*self._lockstep, *fewest_groups([self.replicas])]))
+        # Under a size only a rank itself knows what fits, and an audit may have to keep a graph.
+        may_differ = keep.varies or keep.low < 0 or self.checks.audits
+        return self._lockstep if may_differ else []
 
     def _settle_kept_graphs(self) -> None:
-        """Ranks that communicate inside forward replay every microbatch that any of them must."""
-        records = [record for part in self._parts for record in part.records.values()]
-        if self._budget.settles:
-            replays = [int(not record.is_kept) for record in records]
-            for peers in self._lockstep:
-                replays = highest(peers, replays, self.layout.device)
-            for record, must_replay in zip(records, replays, strict=True):
-                if must_replay:
-                    record.drop_graph()
-        for record in records:
-            if record.changes and record.changes.overwritten and not record.is_kept:
-                self.faults.record(_seen_late(record.changes.overwritten))
+        """Every rank replays what any must. It costs no time, as they would wait for that one."""
+        if not self._budget.settles:
+            return
+        records = [part.records.get(n) for part in self._parts for n in range(self.most.first)]
+        replays = [int(x is not None and not x.is_kept) for x in records]
+        for peers in self._settling():
+            replays = highest(peers, replays, self.layout.device)
+        for record, must_replay in zip(records, replays, strict=True):
+            if record and must_replay and (self._lockstep or not record.must_keep):
+                record.drop_graph()
 
-    def _check_kept(self, key: Key, record: Record) -> None:
-        saved, record.saved = record.saved, []
-        for x, before in saved:
-            message = (
-                f"the kept graph of microbatch {key.number} saved a tensor of shape "
-                f"{list(x.shape)} that has since been overwritten. Use its clone() in forward, "
-                "or make it a buffer of the model."
-            )
-            self._check.refuse_if(before != fingerprint(x), partial(ReplayError, message))
+    def _passes_on_frozen(self) -> bool:
+        has_stages = self.layout.stages > 1 and self.training
+        return has_stages and self._spans["frozen"].high > 0 and self._spans["keep"].low < 0
 
-    def _refuse_unfreezing(self, record: Record) -> None:
-        if record.changes and record.changes.unfrozen:
-            with self.faults.recording():
-                self._refuse_switching(record.changes.unfrozen[0])
+    def _skip_frozen_stages(self) -> None:
+        """A microbatch needs no second forward on the stages before the first that learns."""
+        if not self._passes_on_frozen():
+            return
+        layout, numbers = self.layout, range(self.most.first)
+        depths = [layout.stage + layout.stages * index for index in range(len(self._parts))]
+        pairs = list(zip(depths, self._parts, strict=True))
+        # Negated, so that the highest is the earliest.
+        firsts = [
+            -min((d for d, part in pairs if part.records[n].if_frozen is None), default=2**31)
+            for n in numbers
+        ]
+        for peers in self._everyone:
+            firsts = highest(peers, firsts, layout.device)
+        for depth, part in pairs:
+            for number, record in part.records.items():
+                record.settle_frozen(depth < -firsts[number])
 
-    def _refuse_switching(self, name: str) -> None:
-        if not self.layout.may_switch:
-            raise ValueError(
-                f"forward switches requires_grad of {name}, as PEFT's set_adapter does, and this "
-                "engine would lose its gradient. Let all that learns keep requires_grad=True, as "
-                "with `adapter_names` in PEFT's forward, or use DDP."
-            )
-
-    def _refuse_written_parameters(self) -> None:
-        if self.faults.error is None:
-            for part in self._parts:
-                if names := part.state.written_since_forward():
-                    raise _written(names)
-
-    def _raise_together(self) -> None:
-        """Without a handshake while all is well."""
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """An error in the block is raised on all ranks, with no handshake while all is well."""
+        with self.faults.recording():
+            yield
         failed = [int(self.faults.error is not None)]
         for peers in self._everyone:
             failed = highest(peers, failed, self.layout.device)
@@ -516,34 +444,12 @@ class Step:
             return self.objective.read(output)
         return Output.unnamed(output)
 
-    def _report(self) -> None:
-        if self.layout.runs_loss:
-            self._cache.publish()
-        if self.training:
-            self._histories[0].steps += 1
-            self._histories[0].modes.add(self._mode)
-        if self._budget.logs:
-            records = [x for part in self._parts for x in part.records.values() if not x.is_padding]
-            sizes = ([x.graph_bytes for x in records if x.is_kept == y] for y in (True, False))
-            keeping.log(self.layout.parts[0], self.counts, *sizes)
-
-
-def _seen_late(names: list[str], habits: Habits | None = None) -> ValueError:
-    if habits:
-        habits.written.update(names)
-    return ValueError(
-        f"forward has begun to write to {_listed(names)}, too late for this step to replay it. The "
-        "next step will. No optimizer step was taken: zero the gradients, and call again."
-    )
-
-
-def _written(names: list[str]) -> ValueError:
-    return ValueError(
-        f"{_listed(names)} changed during the step, where a replay cannot start from the weights "
-        "that the first pass saw. Update it between steps, outside forward and backward."
-    )
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more
+    def _let_go(self) -> None:
+        """An error's traceback holds this object, and must not hold the graphs."""
+        for part in self._parts:
+            part.records.clear()
+        self._parts.clear()
+        self._record, self._added = Record(), Output({})
+        self._cache.clear()
+        self.faults.clear()
+        forget_cached_weights()

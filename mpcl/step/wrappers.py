@@ -216,6 +216,9 @@ class Shards:
                     unit.reshard()
                 raise
 
+    def take_forward_order(self) -> list[Any]:
+        return [x for unit in self.units for x in private.take_forward_order(unit)]
+
     def placeholder(self, root: nn.Module) -> Tensor:
         """A loss that reaches no parameter, but has the root reduce as an output would."""
         value = torch.zeros((), device=self.units[0].device, requires_grad=True).clone()

@@ -103,7 +103,7 @@ class BatchConfig(Section):
     size: PositiveInt = 512
     microbatch: PositiveInt = 64
     negatives: Literal["batch", "microbatch"] = "batch"
-    keep: Annotated[int | str, PlainValidator(_checked_keep)] = 0
+    keep: Annotated[int | str, PlainValidator(_checked_keep)] = "auto"
     once: bool = False
 
 

@@ -13,7 +13,6 @@ engine:
 batch:
   size: 512
   microbatch: 16
-  keep: all  # the activations are small, so no microbatch runs twice
 
 model:
   embed_dim: 128

@@ -35,15 +35,21 @@ def estimate(config: Config) -> dict[str, str]:
         sizes, works = _one_microbatch(config, stage)
         replayed = slice(1 if config.batch.once else 0, None)
         size, most = max(1, sum(sizes[replayed])), limits(config.batch.keep)
-        kept = int(min(config.microbatches, most.graphs, most.bytes / size))
+        # "auto" goes by the device, which is unknown here, so this is the least that it keeps.
+        least = (engine.stages - stage) * (not config.batch.once)
+        kept = int(
+            min(config.microbatches, least if most.is_auto else most.graphs, most.bytes / size)
+        )
         kept = 1 if config.microbatches == engine.stages == 1 else kept
         # In a pipeline, a stage holds the graphs of as many microbatches as stages follow it.
         running = min(config.microbatches, engine.stages - stage) * max(sizes[0], size)
         activations = kept * size + running * (kept < config.microbatches or config.batch.once)
+        activations = running if most.is_auto else activations
+        grows = ", and as many more as fit" * (most.is_auto and kept < config.microbatches)
         state = count * _bytes_per_parameter(config)
         lines[f"memory {stage}"] = (
             f"about {_size(state + activations)} a rank: {_size(state)} for {count:,} parameters, "
-            f"{_size(activations)} of activations; keeps {kept} of {config.microbatches}"
+            f"{_size(activations)} of activations; keeps {kept} of {config.microbatches}{grows}"
         )
         total += count
         flops += 3 * sum(works)
@@ -53,7 +59,8 @@ def estimate(config: Config) -> dict[str, str]:
     ratio = 1 + again / (flops or 1)
     return lines | {
         "host": _host(config, 4 * total),
-        "cost": f"about {step:.2g} FLOPs a step, {ratio:.2f}× plain accumulation",
+        "cost": f"about {step:.2g} FLOPs a step, {ratio:.2f}× plain accumulation"
+        + ", or less as more graphs fit" * (config.batch.keep == "auto" and again > 0),
     }
 
 

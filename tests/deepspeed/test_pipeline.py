@@ -23,6 +23,7 @@ from tests.deepspeed.engines import (
 )
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
+from tests.harness.simulation import duration, most_graphs, recording_work
 from tests.layouts.table import CASES
 from tests.layouts.towers import CLIP, Batch, Block, OneProcess, Towers, failing, own_generator
 
@@ -84,6 +85,22 @@ def test_clipping_counts_every_stage_and_half_precision_is_scaled():
             train(*pipeline(2, fp16={"enabled": True}))
 
     run_ranks(2, work)
+
+
+def test_the_default_keeps_what_the_schedule_holds_and_recovers_memory():
+    def work(rank):
+        (engine, loss), orders = pipeline(4, microbatches=8), []
+        for _ in range(3):
+            with recording_work() as order:
+                check_train(engine, loss)
+            orders.append(order)
+        with failing(engine.module.forward_funcs[0], 5, rank == 2, torch.OutOfMemoryError):
+            check_train(engine, loss)
+        return orders
+
+    first, _, warm = zip(*run_ranks(4, work), strict=True)
+    assert list(map(most_graphs, first)) == [4, 3, 2, 1]
+    assert (duration(first), duration(warm)) == (33 + 7, 33)
 
 
 def test_a_tied_layer_counts_once_in_the_clipped_norm():

@@ -245,3 +245,14 @@ def test_a_bare_loss_refuses_the_world_under_sequence_parallelism():
             mpcl.ClipLoss()(torch.eye(2), torch.eye(2), 1.0)
 
     run_ranks(2, work)
+
+
+def test_a_version_that_lacks_a_private_name_is_refused(monkeypatch):
+    def work(rank):
+        for stage in (2, 3):
+            check_engine(engine := initialize(towers(), stage))
+        monkeypatch.setattr(private, "ENGINE_NAMES", "_renamed")
+        with pytest.raises(ImportError, match=r"deepspeed \d.* has no _renamed"):
+            check_engine(engine)
+
+    run_ranks(1, work)

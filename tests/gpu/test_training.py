@@ -7,7 +7,7 @@ from torch import nn
 
 import mpcl
 from mpcl.losses import reference
-from mpcl.step import RandomState, patched
+from mpcl.step import RandomState, keep, patched
 from tests.gpu import DEVICE, ON_GPU
 from tests.harness.batches import DENSE, every_option, gradients, leaves
 from tests.harness.compare import assert_equal, relative_error
@@ -113,12 +113,12 @@ def cached(model, **options):
 def test_a_replay_draws_the_same_dropout_and_leaves_the_generator_as_one_pass_would():
     model = Towers()
     expected, next_draw, _ = step(model, lambda chunks: one_graph(model, chunks))
-    for keep in (0, 3, "all"):
-        grad, draw, _ = cached(model, keep=keep)
+    for kept in (0, 3, "all"):
+        grad, draw, _ = cached(model, keep=kept)
         assert_equal(grad, expected, 1e-10)
         assert torch.equal(draw, next_draw)
     with patched(RandomState, "restore", lambda _: None):
-        assert relative_error(cached(model, replay_tolerance=None)[0], expected) > 0.1
+        assert relative_error(cached(model, keep=0, replay_tolerance=None)[0], expected) > 0.1
 
 
 def test_keep_as_a_size_keeps_what_fits():
@@ -128,4 +128,39 @@ def test_keep_as_a_size_keeps_what_fits():
     graph = ROWS * HIDDEN * (8 + (1 if ON_GPU else 8))
     grad, _, forwards = cached(model, keep=f"{int(3.5 * graph)}B")
     assert forwards == 8 + 5
+    assert_equal(grad, expected, 1e-10)
+
+
+def test_auto_keeps_what_fits_up_to_the_devices_limit_and_past_it():
+    model, graph = Towers(), ROWS * HIDDEN * (8 + (1 if ON_GPU else 8))
+    expected, *_ = cached(model, keep="all")
+    forwards = [cached(model)[2] for _ in range(keep.WARM_STEPS + 1)]
+    assert forwards == [8 + 7] * keep.WARM_STEPS + [8]
+
+    # Other tensors take all of the device but for the margin and about three graphs.
+    ballast, room = [], 3 * graph
+    if ON_GPU:
+        model.zero_grad()
+        spare = keep.headroom(keep.read_memory(DEVICE), keep.usage_of(model).needed, True)
+        ballast.append(torch.empty(int(spare - room), dtype=torch.uint8, device=DEVICE))
+    with patched(keep, "CPU_HEADROOM", room):
+        grad, _, forwards = cached(model)
+    assert 8 < forwards <= 8 + 7
+    assert_equal(grad, expected, 1e-10)
+    ballast.clear()
+
+    # A forward asks for more than there is, while graphs are held.
+    def too_much(*_):
+        if len(calls) == 4:
+            if not ON_GPU:
+                raise torch.OutOfMemoryError
+            torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device=DEVICE)
+
+    calls = []
+    with (
+        model.register_forward_pre_hook(lambda *_: calls.append(0)),
+        model[2].register_forward_pre_hook(too_much),
+    ):
+        grad, _, forwards = cached(model)
+    assert forwards == 8 + 1 + 8
     assert_equal(grad, expected, 1e-10)

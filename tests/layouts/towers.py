@@ -145,13 +145,13 @@ def own_generator(block, here=True):
 
 
 @contextmanager
-def failing(module, call, here=True):
-    """The module's forward raises an OSError in its call of this number, counted from 0."""
+def failing(module, call, here=True, kind=OSError):
+    """The module's forward raises in its call of this number, counted from 0."""
     calls = count()
 
     def hook(*_):
         if here and next(calls) == call:
-            raise OSError("planted")
+            raise kind("planted")
 
     with module.register_forward_pre_hook(hook):
         yield

@@ -31,7 +31,7 @@ def test_a_generator_of_the_models_own_raises_replay_error_on_every_rank(wrap):
         model = wrap(towers)
         message = r"image_features of microbatch 0 differs between the two passes"
         with own_generator(towers[2], rank == 1), pytest.raises(mpcl.ReplayError, match=message):
-            mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank))
+            mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank), keep=0)
         check_steps(rank, model)
         assert all(map(torch.equal, map(whole, model.parameters()), Towers().parameters()))
 
@@ -46,7 +46,7 @@ def test_an_error_in_any_forward_of_either_pass_under_ddp(option):
         model = DDP(towers, **{option: True})
         for call in (4, 0, 2, 3, 5):  # three chunks, twice
             with failing(towers[1], call, rank == 0), pytest.raises(OSError, match="planted") as e:
-                mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank))
+                mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank), keep=0)
             assert rank == 0 or "on rank 0" in str(e.value)
             check_steps(rank, model, steps=2)
 
@@ -169,7 +169,7 @@ def test_the_tolerance_allows_for_a_half_precision_model_with_float32_outputs(dt
     calls = count()
     model = Function(lambda _: (X * 1.004 ** next(calls), X, 1.0), layer=nn.Linear(1, 1).to(dtype))
     with nullcontext() if dtype == torch.bfloat16 else pytest.raises(mpcl.ReplayError):
-        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()])
+        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()], keep=0)
 
 
 def test_no_grad_is_refused():
@@ -189,4 +189,4 @@ def test_no_grad_is_refused():
 def test_the_replay_tolerance(second, tolerance, message):
     model = Function(lambda _: (second(X) if mpcl.is_replay() else X, X, 1.0))
     with pytest.raises(mpcl.ReplayError, match=message) if message else nullcontext():
-        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()], replay_tolerance=tolerance)
+        mpcl.cached_backward(model, mpcl.ClipLoss(), [(), ()], keep=0, replay_tolerance=tolerance)

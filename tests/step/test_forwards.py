@@ -186,7 +186,7 @@ def test_keep_saves_as_many_forwards(keep, chunks, replays):
 
 @pytest.mark.parametrize("keep", [-1, 1.5, True, None, "12", "12 giga", "ALL"])
 def test_a_bad_keep_is_refused(keep):
-    with pytest.raises(ValueError, match='a number of microbatches, "all", or a size'):
+    with pytest.raises(ValueError, match='"auto", a number of microbatches, "all", or a size'):
         mpcl.cached_backward(Towers(), CLIP.loss(), Batch([[2]]).chunks(0), keep=keep)
 
 

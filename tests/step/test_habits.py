@@ -248,22 +248,23 @@ def test_switching_requires_grad_is_refused_under_fsdp2_and_zero(family):
     on_two_ranks(work)
 
 
-def only_the_once_tower_learns(engine):
+def only_the_once_tower_learns(engine, keep):
     make = partial(build, scale=False, frozen=["text"])
     once = batches([IMAGES] * 2, [IMAGES] * 2, seed=1)
-    check(engine, make, on_each_rank([TEXTS] * 2), once=once, steps=5)
+    check(engine, make, on_each_rank([TEXTS] * 2), once=once, steps=5, keep=keep)
 
 
 def test_a_step_that_ends_on_a_frozen_tower_leaves_the_model_sharded():
     def work():
-        for engine in (ENGINES["FSDP2"], ONE_UNIT):
-            only_the_once_tower_learns(engine)
+        for engine, keep in product((ENGINES["FSDP2"], ONE_UNIT), (0, "auto")):
+            only_the_once_tower_learns(engine, keep)
 
     on_two_ranks(work)
 
 
 def a_frozen_tower_meets_a_learning_one(engine):
-    check(engine, partial(build, frozen=["image"]), batches(APART, [IMAGES, TEXTS]))
+    for keep in (0, "auto"):
+        check(engine, partial(build, frozen=["image"]), batches(APART, [IMAGES, TEXTS]), keep=keep)
 
 
 def test_one_rank_may_have_no_gradient_in_a_turn_where_another_has():

@@ -52,6 +52,8 @@ def test_the_step_is_checked_and_its_flops_follow_the_forwards_that_it_saves(tmp
     assert all(x["error"] < 1e-4 for name, x in results.items() if "mpcl" in name)
     for name, ratio in {"keep=0": 4 / 3, "keep=2": 7 / 6, "keep=all": 1, "once": 13 / 12}.items():
         assert results[f"mpcl {name}"]["flops_ratio"] == pytest.approx(ratio, abs=0.02)
+    for variant in ("", "frozen: ", "recomputed: "):
+        assert results[f"{variant}mpcl"]["flops_ratio"] == pytest.approx(1, abs=0.02)
 
 
 def test_the_embedders_step_has_sentence_transformers_gradient(capfd):

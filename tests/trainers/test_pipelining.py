@@ -161,6 +161,20 @@ def test_two_steps_equal_one_process(name):
     run_ranks(4, work)
 
 
+def test_the_default_keeps_what_1f1b_holds_and_recovers_memory():
+    def work(rank):
+        mesh, batch = new_mesh(), torch.arange(16)
+        job, stage = Job(mesh, pipelining.Schedule1F1B, ddp), mesh["pp"].get_local_rank()
+        for kept in (2 - stage, 2 - stage, MICROBATCHES):
+            job.check_step(batch)
+            assert job.forwards[True] == 2 * (MICROBATCHES - kept)
+        with failing(job.modules[0], 2, rank == 2, torch.OutOfMemoryError):
+            job.check_step(batch)
+        assert job.forwards[True] == 2 * MICROBATCHES * stage
+
+    run_ranks(4, work)
+
+
 def test_faults_reach_every_rank_and_a_split_backward_is_refused():
     def work(rank):
         mesh, batch = new_mesh(), torch.arange(16)
@@ -171,7 +185,7 @@ def test_faults_reach_every_rank_and_a_split_backward_is_refused():
                 failing(job.modules[0], call, rank == culprit),
                 pytest.raises(OSError, match="planted"),
             ):
-                job.step(batch)
+                job.step(batch, keep=0)
         with pytest.raises(ValueError, match="the same shapes"):
             job.step(batch[:8])
         job.check_step(batch)

@@ -25,9 +25,7 @@ Instruction = Callable[[], None]
 
 
 class Instructions:
-    """Args:
-    arguments: maps the last layer's output and the labels to the loss's arguments.
-    """
+    """`arguments` maps the last layer's output and the labels to the loss's arguments."""
 
     def __init__(
         self,
@@ -67,8 +65,9 @@ class Instructions:
         def forward(inputs: Any) -> Any:
             # The engine passes copies, and reads the gradients of the originals.
             received = [] if engine.is_first_stage() else tensors_of(buffers["inputs"][buffer_id])
-            with self._stage.turn(received) as turn:
-                if not turn.is_kept:
+            turn = self._stage.next_turn(received)
+            while turn.is_due:
+                with self._stage.running(turn):
                     turn.output = layers(inputs)
                     if is_last and self._arguments:
                         turn.output = self._arguments(turn.output, buffers["labels"][buffer_id])

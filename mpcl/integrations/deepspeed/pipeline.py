@@ -42,7 +42,7 @@ class PipelineLoss:
         loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of
             microbatches for each argument.
         keep: how many microbatches keep their graph on this stage, and so run forward only once:
-            a count, "all", or a size such as "12GiB" for their activations.
+            "auto" for as many as memory safely allows, a count, "all", or a size such as "12GiB".
         arguments: maps the last layer's output and the microbatch's labels to the loss's
             arguments. By default the last layer returns them, and the labels are ignored.
         replay_tolerance: the relative difference between the passes that raises `ReplayError`.
@@ -52,7 +52,7 @@ class PipelineLoss:
         self,
         loss: LossLike,
         *,
-        keep: Keep = 0,
+        keep: Keep = "auto",
         arguments: Callable[[Any, Any], Any] | None = None,
         replay_tolerance: ReplayTolerance = "auto",
     ) -> None:
@@ -156,6 +156,8 @@ class PipelineLoss:
 def _layout(engine: PipelineEngine) -> Layout:
     layout, grid = layout_of(engine), engine.grid
     layout.runs_loss = engine.is_last_stage()
+    layout.stage, layout.stages = engine.stage_id, engine.num_stages
+    layout.in_flight = layout.stages - layout.stage
     if grid.get_slice_parallel_world_size() > 1:
         layout.lockstep_axes = [grid.get_slice_parallel_group()]
     if engine.has_moe_layers:

@@ -1,7 +1,7 @@
 """DeepSpeed's private names."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,8 @@ OPTIMIZER_NAMES = "_fill_param_grad_accum_attribute _release_preflattened_grad_b
 OFFLOAD_NAMES = """
     _offload_accumulated_param_ids _offload_partition_only_param_ids _offload_unpublished_param_ids
 """
+# Of stage 3's coordinator: its place in its trace, and the parameters that it has yet to fetch.
+_PLACE, _QUEUE = (f"_PartitionedParameterCoordinator__{x}" for x in ("step_id", "param_queue"))
 # What stage 3 keeps on each module about its parameters.
 MODULE_ATTRIBUTES = ("_external_params", "ds_recompute_parameters")
 
@@ -33,6 +35,10 @@ def require_names(engine: DeepSpeedEngine) -> None:
         require("deepspeed", engine, PIPELINE_NAMES)
     if isinstance(optimizer := engine.optimizer, DeepSpeedZeroOptimizer):
         require("deepspeed", optimizer, OPTIMIZER_NAMES + OFFLOAD_NAMES * optimizer.cpu_offload)
+    if engine.zero_optimization_stage() == 3:
+        require(
+            "deepspeed", optimizer.parameter_offload.get_param_coordinator(), f"{_PLACE} {_QUEUE}"
+        )
 
 
 def users_config(engine: DeepSpeedEngine) -> Mapping[str, Any]:
@@ -61,6 +67,22 @@ def drop_reduced_gradients(optimizer: Any) -> None:
         optimizer.reset_cpu_buffers()
         for name in OFFLOAD_NAMES.split():
             getattr(optimizer, name).clear()
+
+
+def repeat_forward_order(engine: DeepSpeedEngine, modules: Sequence[Any]) -> None:
+    """Stage 3 prefetches by a trace of one forward and its backward. This walks it through the
+    forward's part, and gathers nothing.
+    """
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    coordinator.reset_step()
+    for place, module in enumerate(modules):
+        coordinator.trace_prologue(module)
+        if coordinator.is_record_trace():
+            coordinator.record_module(module)
+        setattr(coordinator, _PLACE, place + 1)
+    queue = getattr(coordinator, _QUEUE)
+    while queue and queue[0].step_id_last_used_at < len(modules):
+        queue.popleft()
 
 
 def megatrons_tracker() -> Any:

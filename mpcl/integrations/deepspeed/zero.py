@@ -23,7 +23,7 @@ from mpcl.integrations.deepspeed.reduction import (
     drop_gradients,
     fill_missing_gradients,
 )
-from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance, Step, patched
+from mpcl.step import Keep, Key, LossLike, Outputs, ReplayTolerance, Step, patched
 from mpcl.step.private import own_parameters
 from mpcl.step.sequential import Engine, run_step
 
@@ -33,7 +33,7 @@ def cached_backward(
     loss: LossLike,
     chunks: Iterable[Any],
     *,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     once: Iterable[Any] = (),
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
@@ -72,6 +72,9 @@ class Zero(Engine):
         self.sharded_root, self.reduces_every_backward = engine.module, self._stage >= 2
         self._reduction = OrderedReduction(engine) if self._stage == 2 else None
         self._has_gradients = self._has_reduced = False
+        # The modules that stage 3 has run in this forward, and in each of the first pass.
+        self._order: list[Any] = []
+        self._orders: dict[Key, list[Any]] = {}
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
@@ -85,6 +88,14 @@ class Zero(Engine):
 
     def loss_scale(self) -> float:
         return loss_scale(self.engine)
+
+    def after_first_forward(self, key: Key) -> None:
+        self._orders[key], self._order = self._order, []
+
+    def before_backward(self, key: Key, is_kept: bool) -> None:
+        self._order = []
+        if is_kept and self._stage == 3:
+            private.repeat_forward_order(self.engine, self._orders[key])
 
     def backward(self, step: Step, surrogate: Tensor | None, is_last: bool) -> None:
         engine, self._has_gradients = self.engine, True
@@ -116,7 +127,7 @@ class Zero(Engine):
             self._reduction.learn_order()
         is_reduced = self._has_reduced and self.engine.enable_backward_allreduce
         is_reduced &= not self.engine.inside_no_sync_ctxt
-        return replicated_gradients(self.engine) if step.audits and is_reduced else {}
+        return replicated_gradients(self.engine) if step.checks.audits and is_reduced else {}
 
     def _noting_gathers(self) -> Any:
         """Stage 3 must gather the same modules on every rank."""
@@ -131,6 +142,7 @@ class Zero(Engine):
             )
             if parameters:
                 self.collectives.note(index)
+            self._order.append(module)
             gather(module)
             self.collectives.note_gathered(
                 (f"{path}.{n}".lstrip("."), p) for n, p in parameters.items()

@@ -1,4 +1,4 @@
-"""Lets overlapped reduction work when the last microbatch misses some parameters.
+"""Keeps DDP's overlapped gathers and reductions working over two runs of a schedule.
 
 Megatron starts a bucket's reduction when that microbatch has reached all its parameters. With
 towers apart or a skipped branch it never would, or would in another order on each rank.
@@ -35,6 +35,17 @@ def reducing_in_order(
 
         with patched(config, "finalize_model_grads_func", finalize and flush_and_finalize):
             yield
+
+
+@contextmanager
+def prefetching(parts: Sequence[nn.Module]) -> Iterator[None]:
+    """Under `align_param_gather` the schedule starts the gathers, but not when it is forward-only.
+    Without it, DDP starts each bucket's as it finishes the one before.
+    """
+    with ExitStack() as stack:
+        for ddp in (x for x in parts if isinstance(x, DistributedDataParallel)):
+            stack.enter_context(patched(ddp.ddp_config, "align_param_gather", False))
+        yield
 
 
 def replicated_gradients(parts: Sequence[nn.Module], config: Any) -> dict[str, Tensor | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from mpcl.comm import Peers, all_max, all_sum
 from mpcl.kernels import Runs, compute_dtype
 from mpcl.losses.common.inputs import INTEGER_DTYPES, describe
+from mpcl.step.private import assert_on_device
 
 POOLINGS = ("mean", "first", "last")
 
@@ -109,7 +110,7 @@ def _checked(cu_seqlens: Any, hidden: Tensor, split: Split, is_layout: bool) -> 
         f", in multiples of {multiple} for context parallelism." if multiple > 1 else "."
     )
     if not is_valid.is_cpu:
-        torch._assert_async(is_valid, message)  # reading it would drain the GPU's queue
+        assert_on_device(is_valid, message)  # reading it would drain the GPU's queue
     elif not is_valid:
         raise ValueError(f"{message} Pass the sums of the lengths, for the whole pack.")
     return cu_seqlens.to(hidden.device, torch.int64, non_blocking=cu_seqlens.is_cpu)

@@ -30,7 +30,8 @@ BEFORE_0_21 = (MAJOR, MINOR) < (0, 21)
 # The fields of TransformerConfig that mpcl reads.
 FIELDS = """
     autocast_dtype batch_p2p_comm bf16 calculate_per_token_loss context_parallel_size
-    cpu_offloading cuda_graph_impl defer_embedding_wgrad_compute enable_autocast
+    cpu_offloading cuda_graph_impl defer_embedding_wgrad_compute distribute_saved_activations
+    enable_autocast expert_tensor_parallel_size moe_router_load_balancing_type
     expert_model_parallel_size finalize_model_grads_func fine_grained_activation_offloading fp16 fp4
     fp8 fp8_recipe grad_scale_func hidden_size microbatch_group_size_per_vp_stage moe_aux_loss_coeff
     moe_z_loss_coeff mtp_num_layers mtp_standalone no_sync_func num_moe_experts

@@ -16,7 +16,11 @@ from mpcl.step import Keep, LossLike, ReplayTolerance
 
 @contextmanager
 def install(
-    loss: LossLike, *, keep: Keep = 0, once: Once = 0, replay_tolerance: ReplayTolerance = "auto"
+    loss: LossLike,
+    *,
+    keep: Keep = "auto",
+    once: Once = 0,
+    replay_tolerance: ReplayTolerance = "auto",
 ) -> Iterator[None]:
     """Within the block, Megatron's `get_forward_backward_func` gives `global_batch_schedule(loss)`.
 

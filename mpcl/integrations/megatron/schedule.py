@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import all_sum, resolve
 from mpcl.integrations.megatron import private, settings, tape
-from mpcl.integrations.megatron.buckets import reducing_in_order, replicated_gradients
+from mpcl.integrations.megatron.buckets import prefetching, reducing_in_order, replicated_gradients
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.message import MegatronMessage
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
@@ -36,7 +36,11 @@ Once = int | Literal["split"]
 
 
 def global_batch_schedule(
-    loss: LossLike, *, keep: Keep = 0, once: Once = 0, replay_tolerance: ReplayTolerance = "auto"
+    loss: LossLike,
+    *,
+    keep: Keep = "auto",
+    once: Once = 0,
+    replay_tolerance: ReplayTolerance = "auto",
 ) -> Callable[..., Results]:
     """What `get_forward_backward_func()` returns, but with the whole batch as negatives.
 
@@ -49,7 +53,7 @@ def global_batch_schedule(
         loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of
             microbatches for each argument.
         keep: how many microbatches keep their graph on this stage, and so run forward only once:
-            a count, "all", or a size such as "12GiB" for their activations.
+            "auto" for as many as memory safely allows, a count, "all", or a size such as "12GiB".
         once: this many microbatches, the last of each step, give only the loss's first argument:
             SigLIP's images or a retrieval loss's queries. They run once, and keep nothing. With
             "split", `forward_step` gets each batch for either tower in turn: see `runs_tower`.
@@ -78,7 +82,11 @@ def global_batch_schedule(
             with call.in_step(step, tapes) as forward_step:
                 run = functools.partial(call.schedule, forward_step_func=forward_step)
                 # A forward-only schedule enters no_sync and leaves its exit to the collector.
-                with torch.no_grad(), patched(config, "no_sync_func", None):
+                with (
+                    torch.no_grad(),
+                    patched(config, "no_sync_func", None),
+                    prefetching(call.parts),
+                ):
                     run(num_microbatches=counts.first, forward_only=True)
 
                 step.compute_loss(call.loss_scale() if step.training else 1.0)
@@ -123,16 +131,21 @@ class _Call:
 
     def layout(self) -> Layout:
         config, groups, parts = self.config, self._groups, self.parts
-        # Experts exchange tokens between data-parallel ranks.
-        has_experts = config.expert_model_parallel_size > 1
         wrapped = [part for part in parts if private.is_data_parallel(part)]
         layout = Layout(
             parts=[part.module if part in wrapped else part for part in parts],  # type: ignore[misc]
             device=torch.empty(0, device=torch.cuda.current_device()).device,
             runs_loss=groups.is_last_stage(),
+            stage=groups.pp.rank(),
+            stages=groups.pp.size(),
+            in_flight=groups.pp.size() - groups.pp.rank(),
             group=groups.dp,
             model_axes=[groups.tp, groups.cp, groups.pp],
-            lockstep_axes=[groups.tp, groups.cp, *[groups.dp] * has_experts],
+            lockstep_axes=[
+                groups.tp,
+                groups.cp,
+                *[groups.dp] * settings.replicas_communicate(config, wrapped),
+            ],
             token_axes=[groups.cp],
             reduced=None if wrapped else [],
             float32_sums_remedy=settings.float32_sums_remedy(parts),
@@ -192,6 +205,10 @@ class _Call:
         def set_input_tensor(part: nn.Module, own: Any, tensors: list[Tensor | None]) -> None:
             """The schedule shows the previous stage's tensor to the model alone."""
             received[part] = [x for x in tensors if x is not None]
+            if self.config.distribute_saved_activations and not step.has_loss:
+                # It would cut down the very tensor whose gradient a kept graph is to fill.
+                with torch.enable_grad():
+                    tensors = [None if x is None else x.clone() for x in tensors]
             own(tensors)
 
         def loss_func(value: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -199,19 +216,19 @@ class _Call:
 
         def forward_step(iterator: Any, part: nn.Module, *more: Any) -> tuple[Any, Any]:
             stage = stages[part]
-            with stage.turn(received.pop(part, ())) as turn:
-                if stage.feeds_loss and step.has_loss and turn.key == Key(0, turn.key.part):
-                    with step.faults.recording():
-                        self._loop.validate(step.value)
-                if not turn.is_kept:
-                    with self._as_turn(step, turn.key):
-                        reader = tapes.reader(iterator, turn.key)
-                        output, to_arguments = self._keywords["forward_step_func"](
-                            reader, part, *more
-                        )
-                        if stage.feeds_loss:
-                            output = self._arguments(step, output, to_arguments)
-                    turn.output = output
+            turn = stage.next_turn(received.pop(part, ()))
+            if stage.feeds_loss and step.has_loss and turn.key == Key(0, turn.key.part):
+                step.finish_once()
+                with step.faults.recording():
+                    self._loop.validate(step.value)
+            while turn.is_due:
+                with stage.running(turn), self._as_turn(step, turn.key):
+                    reader = tapes.reader(iterator, turn.key)
+                    turn.output, to_arguments = self._keywords["forward_step_func"](
+                        reader, part, *more
+                    )
+                    if stage.feeds_loss:
+                        turn.output = self._arguments(step, turn.output, to_arguments)
             is_surrogate = stage.feeds_loss and step.has_loss
             return turn.result * self._factor if is_surrogate else turn.result, loss_func
 

@@ -121,6 +121,18 @@ def shards_parameters(wrappers: Sequence[nn.Module]) -> bool:
     return not all(isinstance(x, DistributedDataParallel) for x in wrappers)
 
 
+def replicas_communicate(config: Any, wrappers: Sequence[nn.Module]) -> bool:
+    """Whether data-parallel ranks wait for each other inside a forward."""
+    if shards_parameters(wrappers):
+        return True
+    if not config.num_moe_experts:
+        return False
+    expert_ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
+    balancing = config.moe_router_load_balancing_type  # one name, or a list of them
+    is_wider = expert_ranks > config.tensor_model_parallel_size
+    return config.expert_model_parallel_size > 1 or is_wider or "global_aux_loss" in balancing
+
+
 def never_overwrite_gradients(parts: Sequence[nn.Module]) -> None:
     """In 0.16 a new Transformer Engine layer takes its first forward for a first microbatch.
 

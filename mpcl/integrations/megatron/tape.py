@@ -79,7 +79,9 @@ class Tapes:
             return Reader(source, other and other.for_other_tower())
         if self._step.has_loss:
             return Reader(source, self._tapes.pop(key, Tape()).rewound())
-        if self._splits or self._step.may_replay(key):
+        if key in self._tapes:  # it ran out of memory
+            self._tapes[key].retry()
+        elif self._splits or self._step.may_replay(key):
             self._tapes[key] = Tape()
         return Reader(source, self._tapes.get(key))
 
@@ -124,6 +126,11 @@ class Tape:
     def __init__(self) -> None:
         self.recorded: deque[tuple[Any, RandomState | None]] = deque()
         self.is_rewound = False
+        # What a failed forward has read, for the next try.
+        self.unread: deque[tuple[Any, RandomState | None]] = deque()
+
+    def retry(self) -> None:
+        self.unread, self.recorded = self.recorded, deque()
 
     def rewound(self) -> "Tape":
         self.is_rewound = True
@@ -147,17 +154,22 @@ class Reader:
 
     def __next__(self) -> Any:
         tape = self._tape
-        if tape is None or not tape.is_rewound:
+        if tape is not None and tape.unread:
+            tape.recorded.append(tape.unread.popleft())
+            batch, generators = tape.recorded[-1]
+            batch = copy_batch(batch)
+        elif tape is None or not tape.is_rewound:
             batch = self._source.take()
             if tape is not None:
                 tape.recorded.append((copy_batch(batch), RandomState(trackers=trackers())))
             return copy_batch(batch)
-        if not tape.recorded:
+        elif not tape.recorded:
             raise ReplayError(
                 "a microbatch read more batches in the second pass than in the first. "
                 "forward_step must read the same batches each time that it runs."
             )
-        batch, generators = tape.recorded.popleft()
+        else:
+            batch, generators = tape.recorded.popleft()
         if generators:
             generators.restore()
         return batch

@@ -90,7 +90,7 @@ class GlobalBatchCallback(Callback):
         self,
         loss: LossLike,
         *,
-        keep: Keep = 0,
+        keep: Keep = "auto",
         once: int = 0,
         outputs: Outputs = None,
         replay_tolerance: ReplayTolerance = "auto",

@@ -37,7 +37,7 @@ def global_batch_step(
     loss: LossLike,
     *inputs: Any,
     group: GroupLike = None,
-    keep: Keep = 0,
+    keep: Keep = "auto",
     target: Tensor | None = None,
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
@@ -56,7 +56,7 @@ def global_batch_step(
         keep, replay_tolerance: as in `mpcl.cached_backward`.
     """
     parts = [_Part(stage) for stage in private.stages_of(schedule)]
-    layout, count = _layout(parts, group), private.microbatch_count(schedule)
+    layout, count = _layout(schedule, parts, group), private.microbatch_count(schedule)
     with (
         Step(loss, layout, keep=keep, replay_tolerance=replay_tolerance) as step,
         ExitStack() as stack,
@@ -84,7 +84,7 @@ def global_batch_step(
 
         for part in parts:
             part.shards.reshard()
-            step.ignore(part.shards.wholes())
+            step.checks.strays.ignore(part.shards.wholes())
         step.conclude()
         replicated = {p for part in parts for p in part.replicas.replicated()}
         parameters = layout.named_parameters().items()
@@ -117,8 +117,9 @@ class _Part:
                 # For a graph that may be kept: the second pass receives into the same buffers.
                 pairs = zip(inputs, metas.inputs, strict=True)
                 inputs = tuple(x.detach().clone().requires_grad_(y.requires_grad) for x, y in pairs)
-            with stage.turn([] if own.is_first else inputs) as turn:
-                if not turn.is_kept:
+            turn = stage.next_turn([] if own.is_first else inputs)
+            while turn.is_due:
+                with stage.running(turn):
                     turn.output = self.module(*inputs, **kwargs)
                     if own.is_last and outputs:
                         turn.output = outputs(turn.output, targets[turn.key.number])
@@ -153,7 +154,7 @@ class _Part:
             yield
 
 
-def _layout(parts: Sequence[_Part], group: GroupLike) -> Layout:
+def _layout(schedule: Any, parts: Sequence[_Part], group: GroupLike) -> Layout:
     first = parts[0]
     group = group or first.group
     if group is None and first.torch.group_size != dist.get_world_size():
@@ -169,6 +170,12 @@ def _layout(parts: Sequence[_Part], group: GroupLike) -> Layout:
         model_axes=[first.torch.group or dist.group.WORLD],
         reduced=[p for x in parts for p in (*x.replicas.parameters(), *x.shards.parameters())],
     )
+    stage, stages = first.torch.group_rank, first.torch.group_size
+    # Other placements, such as a V, keep one graph of each part.
+    if [x.torch.stage_index for x in parts] == [stage + stages * i for i in range(len(parts))]:
+        layout.stage, layout.stages, layout.in_flight = stage, stages, stages - stage
+    if isinstance(schedule, schedules.ScheduleGPipe):
+        layout.in_flight = private.microbatch_count(schedule)
     if first.shards.units:
         layout.lockstep_axes, layout.stored = [group], layout.named_parameters()
     return layout

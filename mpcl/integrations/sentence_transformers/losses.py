@@ -63,7 +63,7 @@ class CachedMultipleNegativesRankingLoss(StepLoss, originals.CachedMultipleNegat
         keep: how many mini-batches of passages keep their graph, as in `mpcl.cached_backward`.
     """
 
-    def __init__(self, model: Any, *args: Any, keep: Keep = 0, **kwargs: Any) -> None:
+    def __init__(self, model: Any, *args: Any, keep: Keep = "auto", **kwargs: Any) -> None:
         if len(args) < 5:
             kwargs.setdefault("gather_across_devices", True)
         super().__init__(model, *args, **kwargs)
@@ -98,7 +98,9 @@ class CachedGISTEmbedLoss(StepLoss, originals.CachedGISTEmbedLoss):
         keep: how many mini-batches keep their graph, as in `mpcl.cached_backward`.
     """
 
-    def __init__(self, model: Any, guide: Any, *args: Any, keep: Keep = 0, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Any, guide: Any, *args: Any, keep: Keep = "auto", **kwargs: Any
+    ) -> None:
         if len(args) < 9:
             kwargs.setdefault("gather_across_devices", True)
         super().__init__(model, guide, *args, **kwargs)

@@ -57,7 +57,7 @@ class ContrastiveTrainer(WindowTrainer):
         *args: Any,
         loss: LossLike,
         outputs: Outputs = None,
-        keep: Keep = 0,
+        keep: Keep = "auto",
         replay_tolerance: ReplayTolerance = "auto",
         **kwargs: Any,
     ) -> None:

@@ -46,7 +46,7 @@ def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
     contenders = {
         "its cached loss": (theirs, losses.CachedMultipleNegativesRankingLoss(model, **cached)),
         "its uncached loss": (theirs, losses.MultipleNegativesRankingLoss(model)),
-        "mpcl keep=0": (ours, ours.CachedMultipleNegativesRankingLoss(model, **cached)),
+        "mpcl keep=0": (ours, ours.CachedMultipleNegativesRankingLoss(model, **cached, keep=0)),
         "mpcl keep=all": (
             ours,
             ours.CachedMultipleNegativesRankingLoss(model, **cached, keep="all"),

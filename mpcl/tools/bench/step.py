@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpcl
 from mpcl.losses import reference
+from mpcl.step.checks import FIRST_AUDITS
 from mpcl.step.graph import Graph
 from mpcl.tools.bench import meters
 from mpcl.tools.bench.report import Record
@@ -39,14 +40,17 @@ _CPU_ATTENTION = {
 class Way(NamedTuple):
     name: str
     run: Callable[[], object]
-    freezes_images: bool = False
+    # "frozen" freezes the image tower, and "recomputed" checkpoints each layer.
+    variant: str = ""
 
 
 def measure(model: Towers, rows: int, microbatches: int, repeats: int) -> list[Record]:
-    """A record for each way. Its ratios are to plain accumulation with the same towers frozen."""
+    """A record for each way. Its ratios are to plain accumulation in the same variant."""
     device = model.bias.device
     meters.keep_freed_memory()
     ways = _ways(model, [model.pairs(rows // microbatches) for _ in range(microbatches)])
+    for _ in range(FIRST_AUDITS):  # after which a step is an ordinary one
+        next(way for way in ways if way.name == "mpcl").run()
     records = {way: _inspect(model, way) for way in ways}
     _compare_gradients(records, _TOLERANCE[model.dtype])
     sound = [way for way in ways if not records[way]["problem"]]
@@ -57,7 +61,7 @@ def measure(model: Towers, rows: int, microbatches: int, repeats: int) -> list[R
             _reset(model, way)
             times[way].append(meters.seconds(way.run, device))
     for way in sound:
-        plain = next(x for x in sound if x.freezes_images == way.freezes_images)
+        plain = next(x for x in sound if x.variant == way.variant)
         ratios = (x / y for x, y in zip(times[way], times[plain], strict=True))
         records[way] |= {
             "seconds": statistics.median(times[way]),
@@ -83,15 +87,15 @@ def _ways(model: Towers, pairs: Chunks) -> list[Way]:
         Way("one graph", partial(_one_graph, model, pairs)),
     ]
     keeps: list[int | str] = [0, half, size, "all"]
+    ours = [Way("mpcl", partial(step, pairs)), Way("mpcl keep=0", partial(step, pairs, keep=0))]
     return [
         *plain,
+        ours[0],
         *(Way(f"mpcl keep={keep}", partial(step, pairs, keep=keep)) for keep in keeps),
-        Way("mpcl once", partial(step, texts, once=images)),
-        *(Way(f"frozen: {name}", run, True) for name, run, _ in plain),
-        *(
-            Way(f"frozen: mpcl keep={keep}", partial(step, [*images, *texts], keep=keep), True)
-            for keep in (keeps[0], "0MiB")
-        ),
+        Way("mpcl once", partial(step, texts, once=images, keep=0)),
+        *(Way(f"frozen: {name}", run, "frozen") for name, run, _ in plain + ours),
+        Way("frozen: mpcl keep=0MiB", partial(step, [*images, *texts], keep="0MiB"), "frozen"),
+        *(Way(f"recomputed: {name}", run, "recomputed") for name, run, _ in plain + ours),
     ]
 
 
@@ -113,7 +117,8 @@ def _wide(output: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def _reset(model: Towers, way: Way) -> None:
-    model.image.requires_grad_(not way.freezes_images)
+    model.image.requires_grad_(way.variant != "frozen")
+    model.recomputes = way.variant == "recomputed"
     # The gradients exist already, and do not count as the step's memory.
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None

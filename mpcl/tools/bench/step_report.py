@@ -14,6 +14,7 @@ _COLUMNS = (
     ("peak MiB", "peak_bytes", 2**20, ".0f"),
     ("error", "error", 1, ".1e"),
 )
+_NOTES = {"accumulation": " (negatives: one microbatch)", "mpcl": ", the default"}
 _HEADING = (
     "{rows} pairs in {microbatches} microbatches, {depth} layers of width {width}, {dtype}, "
     "{threads} thread(s)"
@@ -22,7 +23,7 @@ _HEADING = (
 
 def table(results: Sequence[Record]) -> Iterator[str]:
     yield "\n" + _HEADING.format(**results[0])
-    yield from rows(results, _COLUMNS, margin=24)
+    yield from rows(results, _COLUMNS, margin=26)
 
 
 def plot(contests: Sequence[Sequence[Record]], title: str, path: Path) -> None:
@@ -37,14 +38,15 @@ def plot(contests: Sequence[Sequence[Record]], title: str, path: Path) -> None:
         points = {
             record["contender"]: (record["peak_bytes"] / 2**20, record["time_ratio"])
             for record in results
-            # A size lands on the count that it keeps.
-            if not (record["problem"] or re.search("frozen|MiB", record["contender"]))
+            # A size lands on the count that it keeps, and "all" on the default.
+            if not (record["problem"] or re.search(":|MiB|=all", record["contender"]))
         }
-        axes.plot(*zip(*(x for name, x in points.items() if "keep" in name), strict=True))
+        line = sorted(x for name, x in points.items() if "keep" in name or name == "mpcl")
+        axes.plot(*zip(*line, strict=True))
         for name, point in points.items():
             is_ours = name.startswith("mpcl")
             axes.plot(*point, "o", color="tab:blue" if is_ours else "grey")
-            label = f"{name} (negatives: one microbatch)" if name == "accumulation" else name
+            label = name + _NOTES.get(name, "")
             offset = (6, 5 if is_ours else -12)
             axes.annotate(label, point, xytext=offset, textcoords="offset points")
         axes.set(xlabel="peak memory, MiB", ylabel="time ÷ plain accumulation's")

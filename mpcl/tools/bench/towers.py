@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 _HEAD_WIDTH = 64
 
@@ -22,7 +23,7 @@ class Towers(nn.Module):
 
     def __init__(self, shape: Shape, dtype: torch.dtype) -> None:
         super().__init__()
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.recomputes = shape, dtype, False
         self.image, self.text = _tower(shape), _tower(shape)
         self.log_scale, self.bias = map(nn.Parameter, (torch.tensor(2.3), torch.tensor(-10.0)))
 
@@ -35,11 +36,17 @@ class Towers(nn.Module):
         output = {}
         with torch.autocast(self.bias.device.type, self.dtype, self.dtype != torch.float32):
             if images is not None:
-                output["image_features"] = F.normalize(self.image(images).mean(1))
+                output["image_features"] = F.normalize(self._run(self.image, images).mean(1))
             if texts is not None:
-                output["text_features"] = F.normalize(self.text(texts).mean(1))
+                output["text_features"] = F.normalize(self._run(self.text, texts).mean(1))
                 output |= {"logit_scale": self.log_scale.exp(), "logit_bias": self.bias}
         return output
+
+    def _run(self, tower: nn.Module, x: Tensor) -> Tensor:
+        for layer in tower.children():
+            recomputes = self.recomputes and isinstance(layer, nn.TransformerEncoderLayer)
+            x = checkpoint(layer, x, use_reentrant=False) if recomputes else layer(x)
+        return x
 
 
 def _tower(shape: Shape) -> nn.Module:

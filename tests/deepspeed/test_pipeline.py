@@ -201,7 +201,7 @@ def test_activations_partitioned_over_tensor_parallel_ranks():
 @pytest.mark.parametrize(("stages", "ranks", "zero"), [(2, 4, 1), (3, 3, 0)])
 def test_a_fault_on_any_one_rank_is_raised_on_all_before_the_step(stages, ranks, zero):
     def work(rank):
-        engine, loss = pipeline(stages, stage=zero)
+        engine, loss = pipeline(stages, loss=PipelineLoss(CLIP.loss(), keep=0), stage=zero)
         layer, before = engine.module.forward_funcs[0], weights(engine)
         for culprit in range(ranks):
             for call in (0, 1, 3, 5):  # three microbatches, twice

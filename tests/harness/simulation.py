@@ -19,9 +19,10 @@ def recording_work():
         waiting.extend([] if is_first else [turn.key.number])
         return turn
 
-    def backward(self, *args):
-        work.append(("backward", waiting.pop(0)))
-        before_backward(self, *args)
+    def backward(self, record, *args):
+        if record.after:  # which it has only the first time
+            work.append(("backward", waiting.pop(0)))
+        before_backward(self, record, *args)
 
     with patched(Stage, "next_turn", turn), patched(Microbatches, "before_backward", backward):
         yield work

@@ -1,6 +1,5 @@
 """What a pipeline keeps, and what that costs."""
 
-
 import pytest
 import torch
 from megatron.core import tensor_parallel
@@ -177,11 +176,11 @@ def test_aligned_parameter_gathers_are_prefetched():
             return sum(early.values()), len(early)
 
         found, buckets = prefetches(0)
-        assert found >= buckets - 2 > 0 and prefetches("all") == prefetches("auto") == (
-            found,
-            buckets,
-        )
-        return found, buckets
+        # Nothing comes before a virtual stage's first bucket.
+        assert found >= buckets - 2
+        assert prefetches("all") == prefetches("auto") == (found, buckets)
+        return found
 
     optimizer = {"use_distributed_optimizer": True, "overlap_param_gather": True}
-    print(Setup(pp=2, dp=2, virtual=2, dtype=torch.float32, ddp=ddp, optimizer=optimizer).run(work))
+    setup = Setup(pp=2, dp=2, virtual=2, dtype=torch.float32, ddp=ddp, optimizer=optimizer)
+    assert setup.run(work)[0] > 0  # only the first stage has several buckets

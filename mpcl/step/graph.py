@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -104,6 +105,7 @@ class Graph(ExitStack):
         self.size, self.is_whole, self.is_measured = 0, True, measures
         self._device, self._held, self._limit = device, held, limit
         self._slots: list[list[Any]] = []
+        self._marker: weakref.ref[_Marker] | None = None
 
     def __enter__(self) -> "Graph":
         self._first_node, device = private.next_node_number(), self._device
@@ -121,17 +123,27 @@ class Graph(ExitStack):
             self.enter_context(saved_tensors_hooks(saved.pack, saved.unpack))
         return self
 
-    def free(self, outputs: Iterable[Tensor]) -> None:
-        """Let go of what it saved, even if the model or a hook still holds one of its tensors."""
+    def free(self, outputs: Iterable[Tensor], searches: bool = True) -> None:
+        """Let go of what it saved, even if the model or a hook still holds one of its tensors.
+
+        Args:
+            searches: whether to walk the graph if need be, which takes a third of a forward's
+                time on the host. `outlives_outputs` then tells whether that was of any use.
+        """
         if self._slots or not self.is_whole:
             for slot in self._slots:
                 slot.clear()
-        elif private.SHOWS_SAVED_TENSORS:
+        elif searches and private.SHOWS_SAVED_TENSORS:
+            marker = _Marker()
+            self._marker, forget = weakref.ref(marker), never_compiled(lambda _: marker)
             for node in nodes_behind(outputs):
                 if private.node_number(node) >= self._first_node:
                     for saved in private.saved_by(node):
                         if saved.unpack_hook is None and saved.data is not None:
-                            saved.register_hooks(_forget, _refuse_freed)
+                            saved.register_hooks(forget, _refuse_freed)
+
+    def outlives_outputs(self) -> bool:
+        return self._marker is not None and self._marker() is not None
 
     def _grow(self, size: int) -> None:
         self.size = max(self.size, size)
@@ -143,6 +155,10 @@ class Graph(ExitStack):
         self._grow(saved.size)
 
 
+class _Marker:
+    """Stands in a graph for each tensor that it had saved."""
+
+
 class _SavedTensors:
     """Adds up what autograd saves, as the CPU's allocator has no counter. Any hooks of the user's
     still pack each tensor.
@@ -151,8 +167,7 @@ class _SavedTensors:
     def __init__(self, held: Iterable[Tensor], limit: float) -> None:
         self._held, self._limit = set(map(id, held)), limit
         self._users = private.saved_tensors_hooks()
-        # Weak references, whose addresses are not reused when the memory is.
-        self._storages: set[StorageWeakRef] = set()
+        self._storages: set[object] = set()
         self.slots: list[list[Any]] = []
         self.size = 0
         self.unpack = functools.partial(_unpack_users, self._users[1]) if self._users else _unpack
@@ -160,9 +175,18 @@ class _SavedTensors:
     @never_compiled
     def pack(self, x: Tensor) -> list[Any]:
         base = private.base(x)
-        is_held = isinstance(base, nn.Parameter) or id(base) in self._held
-        if not is_held:
-            self._count(private.local(x), is_input=not base.requires_grad)
+        is_held = id(base) in self._held or isinstance(base, nn.Parameter)
+        part = x if type(x) is Tensor else private.local(x)
+        if not is_held and type(part) is Tensor and part.layout is torch.strided:
+            storage = part.untyped_storage()
+            # An address is unique only while its memory is held.
+            is_unique = self._limit == math.inf and not self._users
+            key = storage.data_ptr() if is_unique else StorageWeakRef(storage)
+            if not base.requires_grad and part.nbytes < storage.nbytes():
+                self.size += part.nbytes  # a slice of a batch that is held anyway
+            elif key not in self._storages:
+                self._storages.add(key)
+                self.size += storage.nbytes()
         if self.size > self._limit:
             while self.slots:
                 self.slots.pop().clear()
@@ -175,16 +199,6 @@ class _SavedTensors:
             slot = [x if is_held else x.detach(), private.version(x)]
         self.slots.append(slot)
         return slot
-
-    def _count(self, x: Tensor, is_input: bool) -> None:
-        if x.layout != torch.strided:
-            return
-        storage = x.untyped_storage()
-        if is_input and x.nbytes < storage.nbytes():  # a slice of a batch that is held anyway
-            self.size += x.nbytes
-        elif (reference := StorageWeakRef(storage)) not in self._storages:
-            self._storages.add(reference)
-            self.size += storage.nbytes()
 
 
 def _unpack_users(unpack: Callable[[Any], Tensor], slot: list[Any]) -> Tensor:

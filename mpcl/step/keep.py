@@ -101,6 +101,8 @@ class Usage:
     cap: float = math.inf
     # Whether forward takes a gradient itself, and so must find its saved tensors untouched.
     resists_hooks: bool = False
+    # Whether the model or a hook holds on to a forward's graph.
+    holds_graphs: bool = False
     has_logged: bool = False
     has_warned: bool = False
 
@@ -175,9 +177,11 @@ class Budget:
             return math.inf
         if not self._is_sized:
             return math.inf if number < self._count else 0
-        # Watching each saved tensor takes the host's time, so a GPU does it only near the end.
-        is_far = self._room > (2 if self._can_recover else 4) * self.usage.largest_graph
-        return math.inf if is_far and self._memory else self._room
+        # Watching each saved tensor takes the host's time, so that is done only near the end.
+        is_far = (
+            self.is_auto and self._room > (2 if self._can_recover else 4) * self.usage.largest_graph
+        )
+        return math.inf if is_far else self._room
 
     def take(self, number: int, part: int, graph: Graph | None) -> bool:
         """Make room for a graph, if there is any. None stands for an output that has none."""

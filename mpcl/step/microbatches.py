@@ -44,9 +44,9 @@ class Record:
         output, self.output, self.graph = self.output, None, None
         return output
 
-    def drop_graph(self) -> None:
+    def drop_graph(self, searches: bool = True) -> None:
         if self.graph:
-            self.graph.free(tensors_of(self.output))
+            self.graph.free(tensors_of(self.output), searches)
         self.take_output()
         self.is_kept, self.saved = False, []
         if self.if_frozen is None:
@@ -79,6 +79,7 @@ class Microbatches:
         # What the next replay starts from, and what the step is to leave.
         self._resume = state.snapshot()
         self._final: Snapshot | None = None
+        self._dropped: list[Graph] = []
 
     @contextmanager
     def first_pass(self, number: int, padding: bool = False) -> Iterator[Record]:
@@ -109,7 +110,8 @@ class Microbatches:
             if record.is_kept or record.if_frozen is not None:
                 record.after = state.snapshot(by_forward=True)
             if not record.is_kept:
-                record.drop_graph()
+                record.drop_graph(searches=state.audits or budget.usage.holds_graphs)
+                self._dropped.append(graph)
             elif state.audits:
                 record.saved = _constants_behind(outputs)
 
@@ -125,6 +127,7 @@ class Microbatches:
         return True
 
     def end_first_pass(self) -> None:
+        self._budget.usage.holds_graphs |= any(x.outlives_outputs() for x in self._dropped)
         self._final = self.state.snapshot(by_forward=True)
 
     @contextmanager

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import mpcl
 from mpcl.step import Counts, Layout, keep, patched, state
 from mpcl.step.keep import Budget, Memory, headroom
+from mpcl.step.private import SHOWS_SAVED_TENSORS
 from tests.harness.compare import assert_equal
 from tests.layouts.towers import failing
 from tests.step import test_habits as rows
@@ -79,6 +80,20 @@ def test_it_holds_no_more_than_a_plain_step_and_the_headroom(extra, recomputes, 
     assert max(most) == 1
     assert replays_in_each_step(model, replays, EIGHT(0)[0], steps=2) == [7 - extra] * 2
     assert max(most) == 1 + extra
+
+
+@pytest.mark.skipif(not SHOWS_SAVED_TENSORS, reason="this torch does not show what a graph saved")
+def test_a_tensor_that_the_model_stashes_does_not_hold_its_graph():
+    def forward(self, images, texts):
+        hidden = self.image(images).sin()
+        held.append(StorageWeakRef(hidden.untyped_storage()))
+        most.append(sum(not x.expired() for x in held))
+        self.auxiliary_loss = (features := hidden.sin()).sum()
+        return towers(self, None, texts) | {"image_features": features}
+
+    held, most = [], []
+    replays_in_each_step(build(forward).double(), [], EIGHT(0)[0], steps=5, keep=0)
+    assert max(most) == 1
 
 
 @pytest.mark.parametrize(

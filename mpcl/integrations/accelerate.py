@@ -113,8 +113,11 @@ def refuse_other_layouts(accelerator: Accelerator, model: nn.Module) -> None:
             "nn.DataParallel cannot repeat its GPUs' random numbers. Start one process for each "
             "GPU, with torchrun or accelerate launch, or choose one with CUDA_VISIBLE_DEVICES."
         )
-    if accelerator.fp8_backend == "TE" and not (
-        accelerator.te_recipe_handler and accelerator.te_recipe_handler.use_mxfp8_block_scaling
+    recipe, is_fp8 = accelerator.te_recipe_handler, accelerator.mixed_precision == "fp8"
+    if (
+        is_fp8
+        and accelerator.fp8_backend == "TE"
+        and not (recipe and recipe.use_mxfp8_block_scaling)
     ):
         raise ValueError(
             "under Transformer Engine's delayed FP8 scaling each microbatch moves the scales, so "

@@ -27,6 +27,11 @@ class FreedError(ValueError):
     """A backward has reached a graph that the first pass let go of."""
 
 
+def counts_memory(device: torch.device) -> bool:
+    """Whether its allocator has counters. Those of the CPU and of Apple's GPUs have none."""
+    return device.type != "cpu" and hasattr(torch.get_device_module(device), "mem_get_info")
+
+
 def nodes_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> Iterator[Any]:
     """The nodes that made `outputs`, the nearest first, up to but without those of `stop_at`."""
     seen = {get_gradient_edge(x).node for x in stop_at if x.requires_grad}
@@ -109,7 +114,7 @@ class Graph(ExitStack):
 
     def __enter__(self) -> "Graph":
         self._first_node, device = private.next_node_number(), self._device
-        if self.is_measured and device.type != "cpu":
+        if self.is_measured and counts_memory(device):
             # The allocator counts on the host, and sees what a kernel holds outside autograd too.
             allocated = torch.get_device_module(device).memory_allocated
             before = allocated(device)
@@ -117,7 +122,7 @@ class Graph(ExitStack):
         if self._limit <= 0 and not self.is_measured:
             self.is_whole = False
             self.enter_context(saved_tensors_hooks(_forget, _refuse_freed))
-        elif self._limit < math.inf or (self.is_measured and device.type == "cpu"):
+        elif self._limit < math.inf or (self.is_measured and not counts_memory(device)):
             saved = _SavedTensors(self._held, self._limit)
             self.callback(self._take_over, saved)
             self.enter_context(saved_tensors_hooks(saved.pack, saved.unpack))

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from mpcl.step.graph import Graph
+from mpcl.step.graph import Graph, counts_memory
 from mpcl.step.layout import Counts, Layout
 from mpcl.step.state import INSURED_BYTES
 
@@ -69,8 +69,10 @@ class Memory(NamedTuple):
 
 
 def read_memory(device: torch.device) -> Memory | None:
-    """None on the CPU, whose allocator has no counters. It does not wait for the device."""
-    if device.type == "cpu":
+    """It does not wait for the device. The cache counts as free, since the allocator gives back
+    its unused segments before it fails.
+    """
+    if not counts_memory(device):
         return None
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
@@ -166,7 +168,7 @@ class Budget:
         return number < self._count and not (self._is_sized or self.settles)
 
     def measures(self, number: int) -> bool:
-        if not self.builds or (self.usage.resists_hooks and self.device.type == "cpu"):
+        if not self.builds or (self.usage.resists_hooks and not counts_memory(self.device)):
             return False
         is_warming = self.is_auto and self.usage.steps < WARM_STEPS
         return self._logs or is_warming or (self._is_sized and (self._room > 0 or any(self._free)))

@@ -124,7 +124,7 @@ def run_step(
 
             keys, has_graph = step.backward_order(engine.reduces_every_backward), False
             for key in keys:
-                surrogate, is_last = None, key == keys[-1]
+                surrogate = None
                 if not key.once:
                     step.finish_once()
                 if _takes_turn(engine, step, key):
@@ -134,18 +134,7 @@ def run_step(
                     ):
                         surrogate = step.surrogate(key, kept or given.forward(engine, key))
                     kept = None
-                if surrogate is not None and surrogate.requires_grad:
-                    surrogate, has_graph = surrogate * weight if weight != 1 else surrogate, True
-                else:
-                    surrogate = None
-                communicates = is_last or engine.layout.pads or engine.reduces_every_backward
-                with (
-                    _catching(step, communicates),
-                    engine.muted() if step.is_padding(key) else nullcontext(),
-                    torch.autocast(engine.layout.device.type, enabled=False),
-                ):
-                    engine.before_backward(key, step.is_kept(key))
-                    engine.backward(step, surrogate, is_last)
+                has_graph |= _backward(engine, step, key, surrogate, weight, key == keys[-1])
             del surrogate
 
             spans = step.conclude(
@@ -242,6 +231,24 @@ class _Chunks:
             else:
                 output = model(*chunk) if isinstance(chunk, tuple) else model(chunk)
         return arguments(output) if root is None else output
+
+
+def _backward(
+    engine: Engine, step: Step, key: Key, surrogate: Tensor | None, weight: float, is_last: bool
+) -> bool:
+    """Returns whether the surrogate had a graph."""
+    if surrogate is None or not surrogate.requires_grad:
+        surrogate = None
+    elif weight != 1:
+        surrogate = surrogate * weight
+    with (
+        _catching(step, is_last or engine.layout.pads or engine.reduces_every_backward),
+        engine.muted() if step.is_padding(key) else nullcontext(),
+        torch.autocast(engine.layout.device.type, enabled=False),
+    ):
+        engine.before_backward(key, step.is_kept(key))
+        engine.backward(step, surrogate, is_last)
+    return surrogate is not None
 
 
 def _takes_turn(engine: Engine, step: Step, key: Key) -> bool:

@@ -60,6 +60,18 @@ def test_two_steps_of_two_accumulated_batches_equal_one_process(layout):
     layout.run(work)
 
 
+def test_fp8_with_delayed_scaling_is_refused(monkeypatch):
+    def work(_):
+        # Without a GPU, Accelerate would not start in FP8.
+        accelerator = Accelerator(cpu=True)
+        monkeypatch.setattr(Accelerator, "mixed_precision", "fp8")
+        monkeypatch.setenv("ACCELERATE_FP8_BACKEND", "TE")
+        with pytest.raises(ValueError, match="delayed FP8 scaling.*use_mxfp8_block_scaling"):
+            cached_backward(accelerator, two_towers("clip"), LOSSES["clip"](), [{}])
+
+    DDP.run(work)
+
+
 def test_a_model_that_was_not_prepared_is_refused():
     def work(_):
         with pytest.raises(ValueError, match=r"model that accelerator.prepare returned"):

@@ -1,7 +1,7 @@
 import peft
 import pytest
 import torch
-from transformers import AutoModel, TrainingArguments
+from transformers import AutoModel, Trainer, TrainingArguments
 
 import mpcl
 from mpcl.integrations.transformers import ContrastiveTrainer
@@ -124,3 +124,9 @@ def test_what_would_be_ignored_or_wrong_is_refused(tmp_path):
             make_trainer(ALONE, tmp_path, model, mpcl.SigLipLoss()).train()
 
     ALONE.run(work)
+
+
+def test_a_version_that_lacks_a_private_name_is_refused(monkeypatch):
+    monkeypatch.delattr(Trainer, "_save_rng_state")
+    with pytest.raises(ImportError, match=r"transformers \d.* has no _save_rng_state"):
+        ContrastiveTrainer(loss=mpcl.ClipLoss())

@@ -8,9 +8,11 @@ import torch
 from sentence_transformers.base.losses import gradcache
 from torch import Tensor, nn
 
+from mpcl.extras import require
 from mpcl.step.sequential import Chunk
 
 Features = dict[str, Any]
+_PRIVATE_NAMES = "_create_minibatch _get_batch_size _minibatch_ranges"
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Columns:
     def __init__(
         self, batches: Sequence[Sequence[Features]], size: int, tokens: int | None
     ) -> None:
+        require("sentence-transformers", gradcache, _PRIVATE_NAMES)
         self.queries: list[MiniBatch] = []
         self.passages: list[MiniBatch] = []
         self.passage_counts: list[int] = []

@@ -9,13 +9,21 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from mpcl.extras import require
 from mpcl.step import patched
+
+# What the Trainers call or override. An override of a name that is gone would be skipped in silence.
+PRIVATE_NAMES = """
+    _load_rng_state _prepare_for_training _prepare_inputs _save_rng_state
+    _set_signature_columns_if_needed
+"""
 
 
 class WindowTrainer(Trainer):
     """A subclass writes `train_on_window`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        require("transformers", Trainer, PRIVATE_NAMES)
         self._window: list[Any] = []
         # Each stat's values since the last log.
         self._unlogged: dict[str, list[Tensor]] = defaultdict(list)

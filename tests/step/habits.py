@@ -3,17 +3,22 @@
 from functools import partial
 from operator import attrgetter
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import mpcl
 from mpcl.losses import reference
+from mpcl.step.private import SHOWS_SAVED_TENSORS
 from tests.harness.compare import TOLERANCE, assert_equal
 from tests.step.engines import Function, PyTorch
 
 ALONE = partial(PyTorch, lambda model: model)
 BOTH, IMAGES, TEXTS = ("images", "texts"), ("images",), ("texts",)
+needs_saved_tensors = pytest.mark.skipif(
+    not SHOWS_SAVED_TENSORS, reason="torch 2.8 does not show what a graph has saved"
+)
 
 
 def rank():

@@ -15,12 +15,22 @@ from torch.utils.checkpoint import checkpoint
 import mpcl
 from mpcl.step import Counts, Layout, keep, patched, state
 from mpcl.step.keep import Budget, Memory, headroom
-from mpcl.step.private import SHOWS_SAVED_TENSORS
 from tests.harness.compare import assert_equal
 from tests.layouts.towers import failing
 from tests.step import test_habits as rows
 from tests.step.engines import ENGINES
-from tests.step.habits import ALONE, BOTH, IMAGES, TEXTS, batches, build, check, rank, towers
+from tests.step.habits import (
+    ALONE,
+    BOTH,
+    IMAGES,
+    TEXTS,
+    batches,
+    build,
+    check,
+    needs_saved_tensors,
+    rank,
+    towers,
+)
 
 GIB = 2**30
 EIGHT = batches([BOTH] * 8)
@@ -82,7 +92,7 @@ def test_it_holds_no_more_than_a_plain_step_and_the_headroom(extra, recomputes, 
     assert max(most) == 1 + extra
 
 
-@pytest.mark.skipif(not SHOWS_SAVED_TENSORS, reason="this torch does not show what a graph saved")
+@needs_saved_tensors
 def test_a_tensor_that_the_model_stashes_does_not_hold_its_graph():
     def forward(self, images, texts):
         hidden = self.image(images).sin()

@@ -34,6 +34,7 @@ from tests.step.habits import (
     dense_siglip,
     joined,
     learning_rate,
+    needs_saved_tensors,
     rank,
     towers,
 )
@@ -416,6 +417,7 @@ def test_a_kept_graph_sees_the_buffer_as_its_forward_did(keep):
     running_gain(keep)
 
 
+@needs_saved_tensors
 def test_a_kept_graph_whose_tensor_outside_the_model_was_overwritten_is_refused():
     with pytest.raises(mpcl.ReplayError):
         running_gain("all", is_buffer=False)
@@ -706,11 +708,16 @@ def autocast_inside_forward(wrap):
     def forward(self, images, texts):
         with torch.autocast("cpu"):
             a, b = self.image(images), self.text(texts)
-        return rounding_apart(a.float()), b.float(), 2.0
+        return a.float(), b.float(), 2.0
 
-    mpcl.cached_backward(wrap(build(forward)), mpcl.ClipLoss(), FOUR(0, torch.float32)[0])
+    def outputs(output, _):
+        return rounding_apart(output[0]), *output[1:]
+
+    chunks = FOUR(0, torch.float32)[0]
+    mpcl.cached_backward(wrap(build(forward)), mpcl.ClipLoss(), chunks, outputs=outputs)
 
 
+@needs_saved_tensors
 def test_the_automatic_tolerance_allows_for_an_autocast_inside_a_compiled_forward():
     autocast_inside_forward(lambda model: model)
     autocast_inside_forward(partial(torch.compile, backend="aot_eager"))

@@ -66,7 +66,7 @@ def test_fp8_with_delayed_scaling_is_refused(monkeypatch):
         accelerator = Accelerator(cpu=True)
         monkeypatch.setattr(Accelerator, "mixed_precision", "fp8")
         monkeypatch.setenv("ACCELERATE_FP8_BACKEND", "TE")
-        with pytest.raises(ValueError, match="delayed FP8 scaling.*use_mxfp8_block_scaling"):
+        with pytest.raises(ValueError, match=r"delayed FP8 scaling.*use_mxfp8_block_scaling"):
             cached_backward(accelerator, two_towers("clip"), LOSSES["clip"](), [{}])
 
     DDP.run(work)

@@ -12,7 +12,7 @@ from transformers import Trainer
 from mpcl.extras import require
 from mpcl.step import patched
 
-# What the Trainers call or override. An override of a name that is gone would be skipped in silence.
+# What the Trainers call or override. An override of a name that is gone would never run.
 PRIVATE_NAMES = """
     _load_rng_state _prepare_for_training _prepare_inputs _save_rng_state
     _set_signature_columns_if_needed

@@ -89,7 +89,7 @@ def test_faults_on_one_rank_are_raised_on_all_and_leave_no_gradient(stage):
         def raises(kind, message, chunks=None):
             own = Batch(UNEVEN, dtype=torch.float32).chunks(rank)
             with pytest.raises(kind, match=message):
-                two_passes(engine, CLIP.loss(), own if chunks is None else chunks)
+                two_passes(engine, CLIP.loss(), own if chunks is None else chunks, keep=0)
 
         raises(ValueError, "chunks is empty", iter([]) if rank else None)
         # At stage 3 the forward communicates, and a rank that fails in it can only exit.

@@ -48,7 +48,7 @@ def failing(job, culprit, call, part):
 @each_schedule
 def test_an_error_in_any_stage_and_pass_reaches_every_rank(setup):
     def work(cluster):
-        job = Job(cluster, CLIP)
+        job = Job(cluster, CLIP, global_batch_schedule(CLIP.loss(), keep=0))
         # Calls 0 to 3 are the first pass, and 4 to 7 the second.
         places = [(3, "forward"), (3, "arguments"), (0, "forward")]
         for (culprit, part), call in itertools.product(places, (0, 7)):
@@ -86,7 +86,7 @@ def test_a_replay_that_differs_raises_on_every_rank(setup):
                 batch["a"] += torch.rand((), generator=own)
             return job.forward_step(iter([batch]), model)
 
-        message = "of microbatch 0 differs between the two passes"
+        message = r"of microbatch \d differs between the two passes"
         fails_everywhere(job, ReplayError, message, forward_step_func=forward_step)
 
     setup.run(work)

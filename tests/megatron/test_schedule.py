@@ -111,7 +111,7 @@ def test_middle_stages_need_no_iterator():
 
 def test_variable_lengths_and_partial_checkpointing_pass_through():
     def work(cluster):
-        job, flags = Job(cluster, CLIP), []
+        job, flags = Job(cluster, CLIP, global_batch_schedule(CLIP.loss(), keep=0)), []
 
         def forward_step(data_iterator, model, checkpoint_activations):
             flags.append(checkpoint_activations)

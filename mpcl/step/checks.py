@@ -74,8 +74,8 @@ class Checks:
                 f"small terms are lost. {remedy}, or use at most {_MOST_BFLOAT16_TERMS}."
             )
 
-    def begin(self, audits: bool) -> None:
-        self.audits, self.strays = audits, Strays(self._layout, self._replicas)
+    def begin(self, audits: bool, loss: object) -> None:
+        self.audits, self.strays = audits, Strays(self._layout, self._replicas, loss)
         self._gradients = self._read_gradients()
 
     def forward(self, record: Record) -> None:
@@ -133,7 +133,7 @@ class Checks:
             tensors = tensors_of(output)
             if self.audits:
                 graph.claim(tensors)
-            leaves = graph.leaves_behind(tensors)
+            leaves = graph.leaves_behind(tensors, later=self._note_hidden)
             self.strays.note(leaves)
             if frozen := [x for x in leaves if not x.requires_grad]:
                 habits.switches = True
@@ -169,6 +169,10 @@ class Checks:
     def _read_gradients(self) -> list[tuple[int, int] | None]:
         grads = (parameter.grad for parameter in self.names)
         return [None if x is None else (id(x), private.version(x)) for x in grads]
+
+    def _note_hidden(self, leaves: list[Tensor]) -> None:
+        with self._faults.recording():
+            self.strays.note(leaves)
 
     def _switched(self, name: str) -> None:
         if not self._layout.may_switch:

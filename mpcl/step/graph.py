@@ -45,10 +45,33 @@ def nodes_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> I
                 waiting.append(child)
 
 
-def leaves_behind(outputs: Iterable[Tensor], stop_at: Iterable[Tensor] = ()) -> list[Tensor]:
-    """What a backward would give a gradient, but for what a reentrant checkpoint hides."""
-    nodes = nodes_behind(outputs, stop_at)
-    return [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+def leaves_behind(
+    outputs: Iterable[Tensor],
+    stop_at: Iterable[Tensor] = (),
+    later: Callable[[list[Tensor]], object] | None = None,
+) -> list[Tensor]:
+    """What a backward would give a gradient.
+
+    Args:
+        later: gets those behind a reentrant checkpoint, which shows them only in its backward.
+    """
+    leaves = []
+    for node in nodes_behind(outputs, stop_at):
+        if type(node).__name__ == "AccumulateGrad":
+            leaves.append(node.variable)
+        elif later and hasattr(node, "run_function"):  # as torch, Megatron and DeepSpeed name it
+            node.run_function = functools.partial(_recompute, node.run_function, later)
+    return leaves
+
+
+def _recompute(run: Callable[..., Any], later: Any, *args: Any, **kwargs: Any) -> Any:
+    output = run(*args, **kwargs)
+    inputs, outputs = (
+        [x for x in private.pytree.tree_leaves(xs) if isinstance(x, Tensor)]
+        for xs in ((args, kwargs), output)
+    )
+    later(leaves_behind(outputs, inputs, later))
+    return output
 
 
 def reaches_only(outputs: Iterable[Tensor], inputs: Iterable[Tensor]) -> bool:

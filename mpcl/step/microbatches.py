@@ -89,7 +89,7 @@ class Microbatches:
         # A lazy module draws its weights in its first forward, which cannot be repeated.
         builds, is_lazy = budget.builds or state.is_lazy, state.is_lazy
         limit = math.inf if is_lazy else budget.limit(number, self._part)
-        if limit < math.inf or not budget.may_deviate:
+        if not (budget.is_certain(number) and budget.may_deviate):
             state.insure()
         if not budget.is_certain(number):
             record.random_state = self._random_state()

@@ -286,14 +286,20 @@ def refuse_other_parameters(
 ) -> list[Tensor]:
     """Raise if `value` depends on a parameter that did not come through `inputs`.
 
-    With `among`, only those parameters are refused, and the others are returned.
+    With `among`, only those parameters are refused, and the others are returned: in a list
+    that its backward may add to.
     """
-    others = leaves_behind([value], stop_at=inputs)
-    if others and (among is None or not set(among).isdisjoint(others)):
-        raise ValueError(
-            "the loss uses a parameter that is not in the model's output, so the engine would "
-            "neither scale nor reduce its gradient. Make it part of the model, and return it."
-        )
+    others: list[Tensor] = []
+
+    def note(leaves: list[Tensor]) -> None:
+        if leaves and (among is None or not set(among).isdisjoint(leaves)):
+            raise ValueError(
+                "the loss uses a parameter that is not in the model's output, so the engine would "
+                "neither scale nor reduce its gradient. Make it part of the model, and return it."
+            )
+        others.extend(leaves)
+
+    note(leaves_behind([value], inputs, later=note))
     return others
 
 

@@ -67,6 +67,11 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return {name: x for name, x in module._parameters.items() if x is not None}
 
 
+def members(module: nn.Module, parameters: bool) -> tuple[Any, ...]:
+    """Where it keeps the attributes that are not in its own dict."""
+    return module._buffers, module._modules, *[module._parameters] * parameters
+
+
 def registries(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     """What grows when a forward sets the module up."""
     return module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks
@@ -128,7 +133,7 @@ def mesh_group(mesh: Any) -> Any:
 
 # DDP
 
-DDP_NAMES = "_comm_hooks _post_forward _pre_forward"
+DDP_NAMES = "_comm_hooks _module_parameters _post_forward _pre_forward"
 REDUCER_NAMES = "_check_reducer_finalized _get_zeros_like_grad_buckets _reset_state"
 _in_buckets: WeakKeyDictionary[DistributedDataParallel, list[Tensor]] = WeakKeyDictionary()
 
@@ -143,7 +148,11 @@ def ddp_parameters(ddp: DistributedDataParallel) -> list[Tensor]:
     if ddp not in _in_buckets:
         require("torch", ddp, DDP_NAMES)
         require("torch", ddp.reducer, REDUCER_NAMES)
-        held = {p for x in ddp.reducer._get_zeros_like_grad_buckets() for p in x.parameters()}
+        tables = (x for x in ddp.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag))
+        if any(x.sparse for x in tables):  # whose buckets it cannot show
+            held = {p for p in ddp._module_parameters if p.requires_grad}
+        else:
+            held = {p for x in ddp.reducer._get_zeros_like_grad_buckets() for p in x.parameters()}
         _in_buckets[ddp] = [p for p in ddp.parameters() if p in held]
     return _in_buckets[ddp]
 

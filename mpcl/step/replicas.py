@@ -16,6 +16,7 @@ from mpcl.step.state import fingerprint, to_host
 
 _Item = TypeVar("_Item", bound=Hashable)
 # Once a parameter has been equal on all replicas it stays replicated, even if rounding parts them.
+# Each has a name that is the same on all ranks.
 _replicated = WeakIdKeyDictionary()
 
 
@@ -25,9 +26,12 @@ class Strays:
     One that is equal on all replicas is averaged. One that differs is the user's.
     """
 
-    def __init__(self, layout: Layout, peers: Peers) -> None:
+    def __init__(self, layout: Layout, peers: Peers, loss: object) -> None:
         self._layout, self._peers, self._device = layout, peers, peers.device(layout.device)
         own = layout.named_parameters()
+        if layout.loss_may_learn and isinstance(loss, nn.Module):
+            of_model = set(own.values())
+            own |= {n: p for n, p in loss.named_parameters("loss") if p not in of_model}
         self._known = {*own.values(), *(layout.reduced or ())}
         reduced = self._known if layout.reduced is None else set(layout.reduced)
         self._inside = {name: p for name, p in own.items() if p not in reduced and peers.size > 1}
@@ -65,8 +69,8 @@ class Strays:
         found = self._replicated_inside() if high == -low else {}
         found |= self._replicated_outside() if outside else {}
         kinds = [0 if p.grad is None else 1 + p.grad.is_sparse for p in found.values()]
-        for parameter, kind in zip(found.values(), self._highest(kinds), strict=True):
-            _replicated[parameter] = True
+        for (name, parameter), kind in zip(found.items(), self._highest(kinds), strict=True):
+            _replicated[parameter] = name
             self._average(parameter, is_sparse=kind == 2)
         return found
 
@@ -81,18 +85,29 @@ class Strays:
     def _replicated_outside(self) -> dict[str, Tensor]:
         """They have no names, so they are matched by shape and value, in the order of their use."""
         leaves = self._reached_outside()
-        prints = to_host([self._print(x) for x in leaves])
-        keys = [f"{_describe(x)} {x.dtype} {y}" for x, y in zip(leaves, prints, strict=True)]
-        own = {f"{key} {keys[:i].count(key)}": leaves[i] for i, key in enumerate(keys)}
-        parameters = [_describe(x) for x in leaves if isinstance(x, nn.Parameter)]
-        ranks = gather_objects(self._peers, [list(own), parameters], self._device)
-        if len({len(x) for _, x in ranks}) > 1:
+        pairs = zip(leaves, to_host([self._print(x) for x in leaves]), strict=True)
+        keys = [_replicated.get(x) or f"{_describe(x)} ({x.dtype}, {y:x})" for x, y in pairs]
+        own = {f"{key}{'+' * keys[:i].count(key)}": leaves[i] for i, key in enumerate(keys)}
+        counted = [x for x in leaves if isinstance(x, nn.Parameter)]
+        report = list(own), [_describe(x) for x in counted], [x in _replicated for x in leaves]
+        names, parameters, are_known = zip(
+            *gather_objects(self._peers, report, self._device), strict=True
+        )
+        common = [name for name in names[0] if all(name in theirs for theirs in names)]
+        known = itertools.compress(itertools.chain(*names), itertools.chain(*are_known))
+        missing = [name for name in known if name not in common]
+        if missing or len(set(map(len, parameters))) > 1:
             raise ValueError(
-                f"only some ranks used {max((x for _, x in ranks), key=len)[-1]}, so its gradient "
-                "cannot be averaged. Make it part of the model."
+                f"only some ranks used {(missing or max(parameters, key=len))[-1]}, so its "
+                "gradient cannot be averaged. Make it part of the model."
             )
-        common = [key for key in ranks[0][0] if all(key in theirs for theirs, _ in ranks)]
-        return {f"{_describe(own[key])}, number {i}": own[key] for i, key in enumerate(common)}
+        twins = [name for name in common if name.endswith("+") and own[name] not in _replicated]
+        if twins and any([x for x in theirs if x in common] != common for theirs in names):
+            raise ValueError(
+                f"{_describe(own[twins[0]])} equals another, and the ranks use them in different "
+                "orders, so they cannot be told apart. Make them part of the model."
+            )
+        return {name: own[name] for name in common}
 
     def _reached_outside(self) -> list[Tensor]:
         return [x for x in self._outside if x.grad is not None and x not in self._ignored]

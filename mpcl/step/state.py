@@ -6,6 +6,7 @@ only a backward changes, is left alone.
 
 import itertools
 import operator
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -108,7 +109,7 @@ class State:
             for name, module in model.named_modules()
             if module not in skipped and not isinstance(module, DistributedDataParallel)
         }
-        self._attributes = _Attributes(modules.values(), engine_attributes)
+        self._attributes = _Attributes(modules.values(), engine_attributes, stored is not None)
         self._registries = [x for module in modules.values() for x in private.registries(module)]
         self._parameters: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._flags = self._read_flags()
@@ -138,7 +139,7 @@ class State:
         return bool(self._lazy)
 
     def insure(self) -> None:
-        """Before a forward that may lose its graph: a first write could then not be undone."""
+        """Before a forward that may be replayed: a first write could not otherwise be undone."""
         if self._is_insured:
             return
         self._is_insured = True
@@ -241,14 +242,20 @@ class State:
 
 
 class _Attributes:
-    """What the modules' attributes and buffers refer to, and what their containers hold."""
+    """What the modules' attributes refer to, and what their containers hold.
 
-    def __init__(self, modules: Iterable[nn.Module], ignored: Collection[str]) -> None:
-        self._ignored = ignored
+    Args:
+        swaps: the engine swaps parameters, so whatever refers to one is the engine's.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], ignored: Collection[str], swaps: bool) -> None:
+        self._ignored, self._swaps = ignored, swaps
         self._holders: dict[int, Any] = {}
         for module in modules:
             own = (x for _, x in _own_attributes(module, ignored) if _is_container(x))
-            self._holders |= {id(x): x for x in (vars(module), private.own_buffers(module), *own)}
+            # A scripted module's are no dicts.
+            members = (x for x in private.members(module, not swaps) if isinstance(x, dict))
+            self._holders |= {id(x): x for x in (vars(module), *members, *own)}
         self._views = [_items(holder) for holder in self._holders.values()]
         self._copies = {key: holder.copy() for key, holder in self._holders.items()}
         self._seen = list(itertools.chain.from_iterable(self._views))
@@ -262,7 +269,7 @@ class _Attributes:
             return
         for slot, old in self._changes():
             if not (forgets or slot in self._originals or slot in self._foreign):
-                if by_forward:
+                if by_forward and not (self._swaps and self._holds_parameter(slot, old)):
                     self._originals[slot] = old
                 else:
                     self._foreign.add(slot)
@@ -289,6 +296,12 @@ class _Attributes:
             elif name is not _CONTENTS:
                 holder[name] = value
 
+    def _holds_parameter(self, slot: _Slot, old: Any) -> bool:
+        holder, name = self._holders[slot[0]], slot[1]
+        values = old, holder if name is _CONTENTS else holder.get(name)
+        items = (y for x in values for y in (_items(x) if _is_container(x) else [x]))
+        return any(isinstance(x() if type(x) is weakref.ref else x, nn.Parameter) for x in items)
+
     def _changes(self) -> Iterator[tuple[_Slot, Any]]:
         for (key, holder), view in zip(self._holders.items(), self._views, strict=True):
             if _are_same(view, _items(old := self._copies[key])):
@@ -303,6 +316,19 @@ class _Attributes:
                     yield (key, name), was
 
 
+@dataclass
+class _Group:
+    """Tensors on one device, of one element size, as integers."""
+
+    tensors: list[Tensor]
+    views: list[Tensor]
+    sizes: list[int]
+    # All their values in a row: at first, and when last read or written.
+    first: Tensor
+    last: Tensor
+    mask: Tensor
+
+
 class _Small:
     """Small tensors, packed so that a snapshot of all takes a few launches.
 
@@ -311,38 +337,51 @@ class _Small:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
-        groups = defaultdict(list)
+        self._groups: list[_Group] = []
+        self._places: dict[Tensor, tuple[int, torch.Size, torch.dtype]] = {}
+        kinds = defaultdict(list)
         for x in tensors:
-            groups[x.device, x.itemsize].append(x)
-        self._groups = list(groups.values())
-        self._views = [[_bits(x) for x in group] for group in self._groups]
-        self._sizes = [[x.numel() for x in group] for group in self._groups]
-        self._places = {x: (x.data_ptr(), x.shape, x.dtype) for x in tensors}
-        self._last = [torch.cat(views) for views in self._views]
-        self._masks = [torch.zeros_like(x, dtype=torch.bool) for x in self._last]
+            kinds[x.device, x.itemsize].append(x)
+        for kind in kinds.values():
+            self._add(kind, kind)
 
     def read(self, by_forward: bool) -> list[Tensor]:
-        last, self._last = self._last, [torch.cat(views) for views in self._views]
-        for mask, old, new in zip(self._masks, last, self._last, strict=True) if by_forward else ():
-            mask |= old != new
-        return self._last
+        for group in self._groups:
+            old, group.last = group.last, torch.cat(group.views)
+            if by_forward:
+                group.mask |= old != group.last
+        return [group.last for group in self._groups]
 
     def write(self, values: Sequence[Tensor]) -> None:
-        groups = zip(self._views, self._masks, values, strict=True)
-        self._last = [torch.where(mask, x, torch.cat(views)) for views, mask, x in groups]
-        for views, x, sizes in zip(self._views, self._last, self._sizes, strict=True):
-            private.copy_each(views, x.split(sizes))
+        for index, group in enumerate(self._groups):
+            value = values[index] if index < len(values) else group.first
+            group.last = torch.where(group.mask, value, torch.cat(group.views))
+            private.copy_each(group.views, group.last.split(group.sizes))
 
     def release_moved(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Those that were given other memory or another shape, with their last value."""
-        places = self._places
-        moved = {x for x, place in places.items() if (x.data_ptr(), x.shape, x.dtype) != place}
-        for index, group in enumerate(self._groups if moved else ()):
-            for at, value in enumerate(self._last[index].split(self._sizes[index])):
-                if group[at] in moved:
-                    _, shape, dtype = places.pop(group[at])
-                    self._views[index][at] = value.clone()
-                    yield group[at], value.clone().view(dtype).view(shape)
+        moved = {x for x, place in self._places.items() if _place(x) != place}
+        for group in list(self._groups) if moved else ():
+            for at, bits in enumerate(group.last.split(group.sizes)):
+                if (x := group.tensors[at]) in moved:
+                    _, shape, dtype = self._places.pop(x)
+                    group.tensors[at] = group.views[at] = bits.clone()
+                    value = bits.clone().view(dtype).view(shape)
+                    if x.shape == shape and x.dtype != dtype and _is_small(x):
+                        self._add([x], [value.to(x)])  # a cast is no write
+                    else:
+                        yield x, value
+
+    def _add(self, tensors: list[Tensor], values: Sequence[Tensor]) -> None:
+        first = torch.cat([_bits(x) for x in values])
+        views, sizes = [_bits(x) for x in tensors], [x.numel() for x in tensors]
+        mask = torch.zeros_like(first, dtype=torch.bool)
+        self._groups.append(_Group(tensors, views, sizes, first, first, mask))
+        self._places |= {x: _place(x) for x in tensors}
+
+
+def _place(x: Tensor) -> tuple[int, torch.Size, torch.dtype]:
+    return x.data_ptr(), x.shape, x.dtype
 
 
 def _own_attributes(module: nn.Module, ignored: Collection[str]) -> list[tuple[str, Any]]:

@@ -157,7 +157,7 @@ class Step:
             )
         if not self.training:
             return
-        checks.begin(audits=spans["audit"].high > 0)
+        checks.begin(spans["audit"].high > 0, self.objective.loss)
         self._budget = Budget(
             layout,
             limits,

@@ -256,3 +256,16 @@ def test_a_version_that_lacks_a_private_name_is_refused(monkeypatch):
             check_engine(engine)
 
     run_ranks(1, work)
+
+
+def test_a_layer_may_be_frozen_and_unfrozen_in_the_middle_of_training():
+    def work(rank):
+        engine = initialize(towers(), 2)
+        check_two_passes(engine, rank)
+        frozen = next(engine.module[1].parameters()).requires_grad_(False)
+        before = frozen.clone()
+        two_passes(engine, CLIP.loss(), Batch(UNEVEN, dtype=torch.float32).chunks(rank))
+        assert torch.equal(frozen.requires_grad_(), before)
+        check_two_passes(engine, rank)
+
+    run_ranks(2, work)

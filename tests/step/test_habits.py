@@ -178,6 +178,47 @@ def test_a_scale_beside_wrapped_towers_is_averaged(wrapper):
     on_two_ranks(only_the_towers_are_wrapped, wrapper)
 
 
+def heads_outside_the_model(order, recomputes):
+    """Two heads, whose biases are equal. `order` is that in which each rank uses them."""
+
+    def with_heads(heads, order, output, _=None):
+        x = output["image_features"]
+        for head in (heads[index] for index in order):
+            x = checkpoint(head, x, use_reentrant=True) if recomputes else head(x)
+        return output | {"image_features": x}
+
+    def make():
+        torch.manual_seed(1)
+        heads = nn.ModuleList(nn.Linear(4, 4) for _ in range(2)).double()
+        for head in heads:
+            nn.init.zeros_(head.bias)
+        return heads
+
+    engine, twin, heads, twins = ENGINES["DDP"](build()), build().double(), make(), make()
+    for step in range(2):
+        twin.load_state_dict(engine.weights())
+        pairs = zip(order(step), UNEVEN(step), strict=True)
+        dense_siglip(
+            [with_heads(twins, at, twin(**x)) for at, own in pairs for x in own]
+        ).backward()
+        outputs = partial(with_heads, heads, order(step)[rank()])
+        engine.step(mpcl.SigLipLoss(), UNEVEN(step)[rank()], outputs=outputs)
+        for found, expected in zip(heads.parameters(), twins.parameters(), strict=True):
+            assert_equal(found.grad, expected.grad, 1e-10)
+
+
+def test_heads_outside_the_model_are_found_under_a_checkpoint_and_told_apart():
+    def work():
+        for recomputes in (False, True):
+            heads_outside_the_model(lambda step: [(0, 1), [(0, 1), (1, 0)][step]], recomputes)
+        with pytest.raises(ValueError, match="cannot be told apart"):
+            heads_outside_the_model(lambda _: [(0, 1), (1, 0)], False)
+        with pytest.raises(ValueError, match="only some ranks used"):
+            heads_outside_the_model(lambda step: [[(0, 1)] * 2, [(0,), (1,)]][step], False)
+
+    on_two_ranks(work)
+
+
 def a_gain_for_each_rank(engine):
     def gained(gain, output, _=None):
         return output | {"image_features": output["image_features"] * gain}
@@ -532,6 +573,66 @@ def state_in_an_attribute(advance, keep):
 def test_state_in_a_plain_attribute_ends_as_after_one_pass(advance):
     for keep in ("all", 0, 2):
         state_in_an_attribute(advance, keep)
+
+
+def replacing_a_parameter(self, x):
+    self.usage = nn.Parameter(0.9 * self.usage + 0.1 * x.mean(0), requires_grad=False)
+    return x
+
+
+def swapping_modules(self, x):
+    self.first, self.second = self.second, self.first
+    return self.first(x)
+
+
+def writing_in_every_third(self, x):
+    self.calls += 1
+    if self.calls % 3 == 0:
+        self.usage.data += 0.1
+    return x + self.usage
+
+
+@pytest.mark.parametrize("habit", [replacing_a_parameter, swapping_modules, writing_in_every_third])
+def test_parameters_and_modules_that_forward_replaces_or_writes_late(habit):
+    def make():
+        model = build(lambda self, images, texts: towers(self, habit(self, images), texts))
+        model.usage, model.calls = nn.Parameter(torch.zeros(4), requires_grad=False), 0
+        model.first, model.second = nn.Tanh(), nn.Sigmoid()
+        return model
+
+    for keep in (0, 1, "auto"):
+        check(ALONE, make, FOUR, keep=keep)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module():
+    def make():
+        model = build(lambda self, images, texts: towers(self, self.norm(images), texts))
+        model.norm = torch.jit.script(nn.BatchNorm1d(4))
+        return model
+
+    check(ALONE, make, FOUR, keep=0)
+
+
+def test_sparse_gradients_under_ddp_and_a_recurrent_layer_under_fsdp2():
+    def with_trunk(make_trunk, run):
+        model = build(lambda self, images, texts: towers(self, images, run(self.trunk, texts)))
+        model.trunk = make_trunk()
+        return model
+
+    def work():
+        make = partial(with_trunk, partial(nn.LSTM, 4, 4), lambda trunk, x: trunk(x)[0])
+        check(ONE_UNIT, make, EVEN, keep=0, steps=4)
+
+        bag = partial(nn.EmbeddingBag, 4, 4, sparse=True)
+        make = partial(with_trunk, bag, lambda trunk, x: trunk(x.argsort()[:, :2]))
+        model, twin = DDP(make().double()), make().double()
+        mpcl.cached_backward(model, mpcl.SigLipLoss(), EVEN(0)[rank()])
+        dense_siglip([twin(**x) for own in EVEN(0) for x in own]).backward()
+        found, expected = (x.trunk.weight.grad.to_dense() for x in (model.module, twin))
+        assert_equal(found, expected, 1e-10)
+
+    on_two_ranks(work)
 
 
 def hooks_on_parameters(engine):

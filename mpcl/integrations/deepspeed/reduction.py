@@ -43,7 +43,9 @@ class OrderedReduction:
 
     def __init__(self, engine: DeepSpeedEngine) -> None:
         self._engine, self._groups = engine, _groups(engine.optimizer)
-        self._order = _orders.get(engine) or list(reversed(self._groups))
+        # Some may have been frozen or unfrozen since the first step.
+        order = dict.fromkeys([*_orders.get(engine, ()), *reversed(self._groups)])
+        self._order = [parameter for parameter in order if parameter in self._groups]
         self._reached: dict[Tensor, None] = {}
 
     @contextmanager

@@ -4,14 +4,16 @@ from mpcl import integrations as integrations
 from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
-from mpcl.losses.custom import global_index, global_mean, reduce_pairs
+from mpcl.losses.custom import cross_entropy, global_index, global_mean, reduce_pairs
 from mpcl.losses.distill_clip import DistillClipLoss
 from mpcl.losses.gist import GistLoss
 from mpcl.losses.late_interaction import LateInteractionLoss
 from mpcl.losses.matryoshka import MatryoshkaLoss
 from mpcl.losses.ntxent import NTXentLoss
+from mpcl.losses.queue import Queue
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.losses.siglip import SigLipLoss
+from mpcl.losses.sinkhorn import sinkhorn
 from mpcl.losses.swav import SwAVLoss, swav_loss
 from mpcl.step.pytorch import cached_backward
 from mpcl.step.replay import is_replay
@@ -27,6 +29,7 @@ __all__ = [
     "MatryoshkaLoss",
     "NTXentLoss",
     "NonFiniteError",
+    "Queue",
     "RankMismatchError",
     "RankTimeoutError",
     "ReplayError",
@@ -35,6 +38,7 @@ __all__ = [
     "SwAVLoss",
     "all_gather",
     "cached_backward",
+    "cross_entropy",
     "global_index",
     "global_mean",
     "image_text_contrastive_loss",
@@ -42,6 +46,7 @@ __all__ = [
     "neighbour_exchange",
     "neighbour_exchange_bidir",
     "reduce_pairs",
+    "sinkhorn",
     "swav_loss",
     "whole_batch",
 ]

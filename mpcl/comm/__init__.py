@@ -7,14 +7,24 @@ from mpcl.comm.collectives import (
     neighbour_exchange_bidir,
     swap,
 )
-from mpcl.comm.eager import never_compiled
 from mpcl.comm.exchange import EXCHANGES, open_exchange
 from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
-from mpcl.comm.handshake import also_agreeing, by_rank, disagreement, gather_objects, handshake
-from mpcl.comm.rows import RowCounts, gather_rows
-from mpcl.comm.status import Fault, Span, share_status
-from mpcl.comm.visit import Exchange, Piece, Shard, Visit, zero_grad
-from mpcl.comm.wire import Traffic, all_max, all_sum, metered
+from mpcl.comm.handshake import (
+    Fault,
+    Opening,
+    Span,
+    all_or_none,
+    also_agreeing,
+    by_rank,
+    disagreement,
+    gather_objects,
+    handshake,
+    raise_any_error,
+    share_status,
+    taking_part,
+)
+from mpcl.comm.rows import Exchange, Piece, RowCounts, Shard, Visit, gather_rows, zero_grad
+from mpcl.comm.wire import Traffic, all_max, all_sum, metered, never_compiled
 
 __all__ = [
     "DEFAULT_TIMEOUT",
@@ -22,6 +32,7 @@ __all__ = [
     "Exchange",
     "Fault",
     "GroupLike",
+    "Opening",
     "Peers",
     "Piece",
     "RowCounts",
@@ -32,6 +43,7 @@ __all__ = [
     "Visit",
     "all_gather",
     "all_max",
+    "all_or_none",
     "all_sum",
     "also_agreeing",
     "by_rank",
@@ -45,8 +57,10 @@ __all__ = [
     "neighbour_exchange_bidir",
     "never_compiled",
     "open_exchange",
+    "raise_any_error",
     "resolve",
     "share_status",
     "swap",
+    "taking_part",
     "zero_grad",
 ]

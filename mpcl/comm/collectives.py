@@ -1,19 +1,19 @@
 """The public, differentiable collectives. They take uneven sizes and speak in group ranks."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from mpcl.comm import wire
-from mpcl.comm.eager import never_compiled
 from mpcl.comm.groups import GroupLike, Peers, resolve
-from mpcl.comm.handshake import handshake
+from mpcl.comm.handshake import Opening, handshake, taking_part
 from mpcl.comm.rows import RowCounts, gather_rows, reduce_scatter_rows
-from mpcl.errors import RankMismatchError
+from mpcl.comm.wire import never_compiled
 
 _GRAD_MODES = ("sum", "local", "none")
+_Result = TypeVar("_Result")
 
 
 @overload
@@ -30,20 +30,22 @@ def all_gather(
     rank's slice of the gradient, and `"none"` detaches. A 0-dim tensor counts as one element.
     If every rank passes None, the result is None.
     """
-    peers = resolve(group)
-    problem = None if grad in _GRAD_MODES else f"grad must be one of {_GRAD_MODES}; got {grad!r}."
-    if x is None:
-        handshake(peers, "all_gather", settings={"x": None}, problem=problem)
-        return None
-    if isinstance(x, Tensor):
-        x = torch.atleast_1d(x.detach() if grad == "none" else x)
-    (counts,), (x,) = _agree(
-        peers, "all_gather", {"x": x}, {"grad": grad}, dim, grad == "sum", problem
-    )
+    with Opening("all_gather", resolve(group)) as opening:
+        if grad not in _GRAD_MODES:
+            raise ValueError(f"grad must be one of {_GRAD_MODES}; got {grad!r}.")
+        if x is None:
+            opening.settings["x"] = None
+            return None
+        if isinstance(x, Tensor):
+            x = torch.atleast_1d(x.detach() if grad == "none" else x)
+        _describe(opening, {"x": x}, dim)
+        opening.settings["grad"] = grad
+    peers, counts = opening.peers, opening.counts("x")
     if grad == "sum":
-        gathered = _Gather.apply(x.movedim(dim, 0), peers, counts)
+        gathered = _Gather.apply(opening.joining([x])[0].movedim(dim, 0), peers, counts)
     else:
-        parts = list(gather_rows(peers, x.detach().movedim(dim, 0), counts).split(counts.per_rank))
+        rows = _Gather.apply(x.detach().movedim(dim, 0), peers, counts)
+        parts = list(rows.split(counts.per_rank))
         parts[peers.rank] = x.movedim(dim, 0)
         gathered = torch.cat(parts)
     return gathered.movedim(0, dim).contiguous()
@@ -80,79 +82,68 @@ def swap(
     peers: Peers, transfers: Sequence[Transfer], tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """One differentiable hop, without a handshake: the caller vouches for the shapes."""
-    return tuple(_Swap.apply(peers, transfers, *tensors))
+    return tuple(_Swap.apply(peers, None, transfers, *tensors))
 
 
 def _shift(
     peers: Peers, caller: str, tensors: Mapping[str, Tensor], shifts: Sequence[int]
 ) -> tuple[Tensor, ...]:
-    whole = all(isinstance(shift, int) for shift in shifts)
-    problem = None if whole else f"shift must be an integer; got {shifts[0]!r}."
-    all_counts, outgoing = _agree(peers, caller, tensors, {"shift": shifts}, 0, True, problem)
+    with Opening(caller, peers) as opening:
+        if not all(isinstance(shift, int) for shift in shifts):
+            raise ValueError(f"shift must be an integer; got {shifts[0]!r}.")
+        _describe(opening, tensors, 0)
+        opening.settings["shift"] = shifts
     transfers = []
-    for x, counts, shift in zip(outgoing, all_counts, shifts, strict=True):
+    for (name, x), shift in zip(tensors.items(), shifts, strict=True):
         source = (peers.rank - shift) % peers.size
-        shape = (counts.per_rank[source], *x.shape[1:]) if x.ndim else ()
+        shape = (opening.counts(name).per_rank[source], *x.shape[1:]) if x.ndim else ()
         transfers.append(Transfer((peers.rank + shift) % peers.size, source, shape))
-    return swap(peers, transfers, outgoing)
+    return tuple(_Swap.apply(peers, caller, transfers, *opening.joining(list(tensors.values()))))
 
 
-def _agree(
-    peers: Peers,
-    caller: str,
-    tensors: Mapping[str, Any],
-    options: Mapping[str, object],
-    dim: int,
-    backward_communicates: bool,
-    problem: str | None,
-) -> tuple[list[RowCounts], list[Tensor]]:
-    """Handshake on the tensors; return their sizes along `dim` on each rank, and the tensors."""
-    settings: dict[str, object] = {}
-    numbers: dict[str, float] = {"has a graph": torch.is_grad_enabled()}
-    device = None
+def _describe(opening: Opening, tensors: Mapping[str, Any], dim: int) -> None:
+    """The ranks must agree on all but the tensors' sizes along `dim`, which become numbers."""
+    peers = opening.peers
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
-            problem = f"{name} must be a tensor; got {type(x).__name__}."
-        elif not isinstance(dim, int) or not -max(x.ndim, 1) <= dim < max(x.ndim, 1):
-            problem = f"dim={dim!r} is not a dimension of {name}, whose shape is {tuple(x.shape)}."
-        elif not peers.carries(x.device):
-            problem = f"{name} is on {x.device}; move it to the group's device, {peers.device()}."
-        else:
-            sizes = ["*" if axis == dim % x.ndim else str(n) for axis, n in enumerate(x.shape)]
-            settings[name] = f"{x.device.type} {x.dtype} [{', '.join(sizes)}]"
-            numbers[name] = x.shape[dim] if x.ndim else 1
-            numbers[f"{name} learns"] = x.requires_grad and torch.is_grad_enabled()
-            device = x.device
-    table = handshake(
-        peers,
-        caller,
-        settings=settings | dict(options),
-        numbers=numbers,
-        problem=problem,
-        device=device,
-    )
-    ready = []
-    for name, x in tensors.items():
-        if backward_communicates and any(table[f"{name} learns"]):
-            if without := [rank for rank, has in enumerate(table["has a graph"]) if not has]:
-                raise RankMismatchError(
-                    f"{caller}: {name} needs a gradient on some ranks, but gradients are off on "
-                    f"{peers.name(without)}. Use torch.no_grad() on every rank or on none."
-                )
-            # A rank with a frozen input must still take part in the others' backward.
-            x = x if x.requires_grad else x.detach().requires_grad_()
-        ready.append(x)
-    return [RowCounts([int(count) for count in table[name]]) for name in tensors], ready
+            raise ValueError(f"{name} must be a tensor; got {type(x).__name__}.")
+        if not isinstance(dim, int) or not -max(x.ndim, 1) <= dim < max(x.ndim, 1):
+            raise ValueError(
+                f"dim={dim!r} is not a dimension of {name}, whose shape is {tuple(x.shape)}."
+            )
+        if not peers.carries(x.device):
+            raise ValueError(
+                f"{name} is on {x.device}; move it to the group's device, {peers.device()}."
+            )
+        sizes = ["*" if axis == dim % x.ndim else str(n) for axis, n in enumerate(x.shape)]
+        opening.settings[name] = f"{x.device.type} {x.dtype} [{', '.join(sizes)}]"
+        opening.numbers[name] = x.shape[dim] if x.ndim else 1
+        opening.device = x.device
+    opening.note_graphs(list(tensors.values()))
+
+
+def _seen_through(peers: Peers, work: Callable[[], _Result]) -> _Result:
+    """A rank that fails in `work` still sends its true tensors, so it may raise alone."""
+    result = taking_part(peers, work)
+    if error := peers.ledger.take_error():
+        raise error
+    return result
+
+
+def _meet_in_backward(peers: Peers, caller: str, gradient: Tensor) -> None:
+    """A rank that has failed since forward is elsewhere, and would never join the collective."""
+    handshake(peers, f"the backward of {caller}", device=gradient.device)
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, peers: Peers, counts: RowCounts) -> Tensor:
         ctx.peers, ctx.counts = peers, counts
-        return gather_rows(peers, rows, counts).detach()
+        return _seen_through(peers, lambda: gather_rows(peers, rows, counts)).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        _meet_in_backward(ctx.peers, "all_gather", gradient)
         return _ReduceScatter.apply(gradient, ctx.peers, ctx.counts), None, None
 
 
@@ -160,31 +151,43 @@ class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, all_rows: Tensor, peers: Peers, counts: RowCounts) -> Tensor:
         ctx.peers, ctx.counts = peers, counts
-        wide = all_rows.to(torch.promote_types(all_rows.dtype, torch.float32))
-        return reduce_scatter_rows(peers, wide, counts).to(all_rows.dtype, copy=True)
+        wide = torch.promote_types(all_rows.dtype, torch.float32)
+        own = _seen_through(peers, lambda: reduce_scatter_rows(peers, all_rows.to(wide), counts))
+        return own.to(all_rows.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        _meet_in_backward(ctx.peers, "all_gather's backward", gradient)
         return _Gather.apply(gradient, ctx.peers, ctx.counts), None, None
 
 
 class _Swap(torch.autograd.Function):
+    """Without a `caller` there is no handshake, in backward either."""
+
     @staticmethod
-    def forward(ctx: Any, peers: Peers, transfers: Sequence[Transfer], *tensors: Tensor) -> Any:
-        ctx.peers = peers
-        ctx.transfers_back = []
-        sends, receives, results = [], [], []
-        for x, transfer in zip(tensors, transfers, strict=True):
-            ctx.transfers_back.append(Transfer(transfer.from_rank, transfer.to_rank, x.shape))
-            if transfer.to_rank == peers.rank:
-                results.append(x.clone())
-            else:
-                results.append(x.new_empty(transfer.incoming_shape))
-                sends.append((x.detach(), transfer.to_rank))
-                receives.append((results[-1], transfer.from_rank))
-        wire.start_hop(peers, sends, receives).wait()
-        return tuple(results)
+    def forward(
+        ctx: Any, peers: Peers, caller: str | None, transfers: Sequence[Transfer], *tensors: Tensor
+    ) -> Any:
+        pairs = list(zip(tensors, transfers, strict=True))
+        ctx.peers, ctx.caller = peers, caller
+        ctx.transfers_back = [Transfer(way.from_rank, way.to_rank, x.shape) for x, way in pairs]
+
+        def hop() -> tuple[Tensor, ...]:
+            sends, receives, results = [], [], []
+            for x, transfer in pairs:
+                if transfer.to_rank == peers.rank:
+                    results.append(x.clone())
+                else:
+                    results.append(x.new_empty(transfer.incoming_shape))
+                    sends.append((x.detach(), transfer.to_rank))
+                    receives.append((results[-1], transfer.from_rank))
+            wire.start_hop(peers, sends, receives).wait()
+            return tuple(results)
+
+        return _seen_through(peers, hop) if caller else hop()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *swap(ctx.peers, ctx.transfers_back, gradients)
+        if ctx.caller:
+            _meet_in_backward(ctx.peers, ctx.caller, gradients[0])
+        return None, None, None, *_Swap.apply(ctx.peers, ctx.caller, ctx.transfers_back, *gradients)

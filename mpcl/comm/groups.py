@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -22,6 +22,30 @@ _engine_group: ContextVar[GroupLike] = ContextVar("mpcl_engine_group", default=N
 _last_device: dict[str, torch.device] = {}
 
 
+@dataclass
+class Ledger:
+    """A rank's operations in one call, from which it can see the call through after a failure."""
+
+    started: int = 0
+    # Those that a first try has started, which a second must leave out.
+    to_skip: int = 0
+    unfinished: list[Any] = field(default_factory=list)
+    # Once it is set the call's arithmetic is left out, and its messages mean nothing.
+    error: Exception | None = None
+
+    def admits(self) -> bool:
+        """Ask it last before an operation starts, when nothing is left to allocate."""
+        if self.to_skip:
+            self.to_skip -= 1
+            return False
+        self.started += 1
+        return True
+
+    def take_error(self) -> Exception | None:
+        error, self.error, self.to_skip = self.error, None, 0
+        return error
+
+
 @dataclass(frozen=True)
 class Peers:
     """The ranks of one call. `rank` is the place in the group; `group` is None for one process."""
@@ -30,6 +54,7 @@ class Peers:
     rank: int = 0
     size: int = 1
     timeout: float = DEFAULT_TIMEOUT
+    ledger: Ledger = field(default_factory=Ledger, compare=False, repr=False)
 
     def global_rank(self, rank: int) -> int:
         if self.group is None:

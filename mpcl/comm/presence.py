@@ -26,6 +26,8 @@ _CHECK_IN_AFTER_SECONDS = 1.0
 _ANSWER_SECONDS = 3.0
 _LONGEST_PAUSE_SECONDS = 0.1
 _AHEAD_OF_WATCHDOG_SECONDS = 10.0
+_DROP_OUT_SECONDS = 10.0
+_CAUSE = "mpcl/cause"
 _Answer = TypeVar("_Answer")
 
 
@@ -45,12 +47,36 @@ def failure_of(peers: Peers) -> str | None:
 
 def lost_contact(peers: Peers, partners: Sequence[int], cause: Exception) -> RankTimeoutError:
     others = set(partners) or set(range(peers.size)) - {peers.rank}
+    with suppress(RuntimeError, TimeoutError):
+        store = _store_of(peers)
+        if _within(_CHECK_IN_AFTER_SECONDS, lambda: store.check([_CAUSE])):
+            return _give_up(peers, _within(_ANSWER_SECONDS, lambda: store.get(_CAUSE)).decode())
     return _give_up(
         peers,
         f"{peers.name([peers.rank])} lost contact during an exchange with {peers.name(others)}: "
         f"a rank died, a link is down, or nothing came for {peers.timeout:g} s. Read those ranks' "
         f"logs, check the network with `mpcl check`, and restart the job. The cause: {cause}",
     )
+
+
+def drop_out(peers: Peers, operations: int, cause: Exception) -> None:
+    """This rank cannot go on after that many `operations` of a call.
+
+    The group stays usable if all ranks stop there, as they do when a buffer fits on none of them.
+    """
+    message = (
+        f"{peers.name([peers.rank])} could not finish an exchange, so the job must be restarted. "
+        f"The cause: {type(cause).__name__}: {cause}"
+    )
+    store, key = _store_of(peers), f"mpcl/dropped/{_history(peers).calls}/{operations}"
+    deadline = time.monotonic() + min(_DROP_OUT_SECONDS, peers.timeout / 2)
+    everyone = -(-store.add(key, 1) // peers.size) * peers.size  # without handshakes a key recurs
+    while store.add(key, 0) < everyone:
+        if time.monotonic() > deadline:
+            store.set(_CAUSE, message)
+            _give_up(peers, message)
+            return
+        time.sleep(_LONGEST_PAUSE_SECONDS)
 
 
 class Rendezvous:
@@ -60,10 +86,9 @@ class Rendezvous:
         history = _history(peers)
         if history.failure:
             raise RankTimeoutError(f"this group broke in an earlier call: {history.failure}")
-        assert peers.group is not None
         history.calls += 1
         self._peers, self._caller, self._number = peers, caller, history.calls
-        self._store = dist.distributed_c10d._get_process_group_store(peers.group)
+        self._store = _store_of(peers)
         self._start = time.monotonic()
         self._checked_in = False
         self._timeout = min(peers.timeout, _time_before_watchdog(peers))
@@ -161,6 +186,11 @@ def _time_before_watchdog(peers: Peers) -> float:
 
 def _key(rank: int) -> str:
     return f"mpcl/arrived/{rank}"
+
+
+def _store_of(peers: Peers) -> dist.Store:
+    assert peers.group is not None
+    return dist.distributed_c10d._get_process_group_store(peers.group)
 
 
 def _history(peers: Peers) -> _History:

@@ -9,7 +9,7 @@ from torch import Tensor
 from mpcl.comm import wire
 from mpcl.comm.groups import Peers
 from mpcl.comm.ring_plan import Parcel, ring_plan
-from mpcl.comm.visit import Piece, Shard, Visit, grad_dtype, zero_grad
+from mpcl.comm.rows import Piece, Shard, Visit, grad_dtype, zero_grad
 
 
 class Ring:

@@ -5,12 +5,13 @@ type that NCCL has. Empty messages are skipped on both ends. Every buffer is hel
 On gloo a collective carries its own timeout, since subgroups ignore the world's.
 """
 
+import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -47,7 +48,7 @@ def metered() -> Iterator[Traffic]:
         _meters.pop()
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
     """An operation under way. Its buffers must not be touched before `wait`."""
 
@@ -58,6 +59,10 @@ class Pending:
     # Receive buffers on a device, each with the host buffer that the message arrives in.
     staged: Sequence[tuple[Tensor, Tensor]] = ()
 
+    def __post_init__(self) -> None:
+        if self.works:
+            self.peers.ledger.unfinished.append(self)
+
     def is_done(self) -> bool:
         return all(work.is_completed() for work in self.works)
 
@@ -65,12 +70,15 @@ class Pending:
         # Gloo's sends take their timeout here. On NCCL one would block the host.
         timed = self.partners and self.buffers[0].device.type == "cpu"
         limit = [timedelta(seconds=self.peers.timeout)] if timed else []
+        if self.works:
+            self.peers.ledger.unfinished.remove(self)
+        works, self.works = self.works, ()
         with _naming_lost_ranks(self.peers, self.partners):
-            for work in self.works:
+            for work in works:
                 work.wait(*limit)
         for tensor, on_host in self.staged:
             tensor.copy_(on_host)
-        self.works = self.buffers = self.partners = self.staged = ()
+        self.buffers = self.partners = self.staged = ()
 
 
 def start_hop(
@@ -91,7 +99,7 @@ def start_hop(
         for operation, messages in ((dist.isend, sends), (dist.irecv, receives))
         for tensor, peer in messages
     ]
-    if not operations:
+    if not (operations and peers.ledger.admits()):
         return Pending(peers, (), ())
     _count(sum(tensor.nbytes for tensor, _ in sends))
     buffers, partners = zip(*sends, *receives, strict=True)
@@ -99,13 +107,13 @@ def start_hop(
         return Pending(peers, _start_batch(peers, operations), buffers, partners, staged)
 
 
-def start_gather(peers: Peers, part: Tensor) -> tuple[Tensor, Pending]:
+def start_gather(peers: Peers, part: Tensor, out: Tensor | None = None) -> tuple[Tensor, Pending]:
     """Start stacking every rank's `part`, of one shape, along a new first dimension."""
     part = part.contiguous()
     if peers.size == 1:
         return part.unsqueeze(0).clone(), Pending(peers, (), ())
-    stacked = part.new_empty(peers.size, *part.shape)
-    if not part.numel():
+    stacked = part.new_empty(peers.size, *part.shape) if out is None else out
+    if not (part.numel() and peers.ledger.admits()):
         return stacked, Pending(peers, (), ())
     _count(part.nbytes * (peers.size - 1))
     method = _method(peers, "all_gather_single", "_allgather_base")
@@ -126,6 +134,8 @@ def start_reduce_scatter(peers: Peers, stacked: Tensor) -> tuple[Tensor, Pending
         return stacked[0], Pending(peers, (), ())
     stacked = stacked.contiguous()
     part = stacked.new_empty(stacked.shape[1:])
+    if not peers.ledger.admits():
+        return part, Pending(peers, (), ())
     _count(part.nbytes * (peers.size - 1))
     method = _method(peers, "reduce_scatter_single", "_reduce_scatter_base")
     options = _options(c10d.ReduceScatterOptions, peers, part)
@@ -145,7 +155,7 @@ def all_max(peers: Peers, tensor: Tensor) -> Tensor:
 
 
 def _all_reduce(peers: Peers, tensor: Tensor, operation: Any) -> Tensor:
-    if peers.group is not None and tensor.numel():
+    if peers.group is not None and tensor.numel() and peers.ledger.admits():
         options = _options(c10d.AllreduceOptions, peers, tensor)
         options.reduceOp = operation
         _count(2 * tensor.nbytes * (peers.size - 1) // peers.size)
@@ -211,3 +221,18 @@ def _naming_lost_ranks(peers: Peers, partners: Sequence[int] = ()) -> Iterator[N
         raise lost_contact(peers, partners, error) from error
     for traffic in _meters:
         traffic.seconds_waited += time.perf_counter() - start
+
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def never_compiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        return (disabled if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+    return call

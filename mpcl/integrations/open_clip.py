@@ -10,8 +10,7 @@ from torch import Tensor
 
 from mpcl.comm import GroupLike
 from mpcl.losses import clip, distill_clip, siglip
-from mpcl.losses.common.base import Arguments, Loss, Scorer
-from mpcl.losses.common.options import one_of
+from mpcl.losses.common.base import Arguments, Loss, Scorer, one_of
 
 __all__ = ["ClipLoss", "DistillClipLoss", "SigLipLoss"]
 
@@ -39,7 +38,7 @@ class _DropIn(Loss):
         return self.loss.scorer({**others, "logit_bias": 0.0 if bias is None else bias})
 
     def _check_world_size(self) -> None:
-        if self.options.group is None and (size := self.peers().size) != self.world_size:
+        if self.options["group"] is None and (size := self.peers().size) != self.world_size:
             raise ValueError(
                 f"world_size is {self.world_size}, but the default process group has {size} ranks. "
                 "Initialise torch.distributed, or pass the ranks that share a batch as group=."
@@ -101,7 +100,7 @@ class DistillClipLoss(ClipLoss):
     ) -> Any:
         student = image_features, text_features, logit_scale
         contrastive = super().forward(*student, logit_bias)
-        loss = distill_clip.DistillClipLoss(contrastive_weight=0.0, group=self.options.group)
+        loss = distill_clip.DistillClipLoss(contrastive_weight=0.0, group=self.options["group"])
         distill = loss(*student, dist_image_features, dist_text_features, dist_logit_scale)
         if output_dict:
             return {"contrastive_loss": contrastive, "distill_loss": distill}

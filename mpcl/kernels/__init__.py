@@ -11,23 +11,28 @@ from mpcl.kernels.interface import (
     LogitSums,
     Lse,
     Operand,
+    Runs,
     Softmax,
     compute_dtype,
 )
 from mpcl.kernels.matmul import (
+    HALF_DTYPES,
     ROUTES,
     choose_route,
+    float32_products,
     forced_route,
+    full_precision,
     processor,
     row_dots,
 )
-from mpcl.kernels.precision import full_precision
-from mpcl.kernels.runs import Runs
 from mpcl.kernels.score_tiles import REDUCTIONS, Score, ScoreTiles, Side
 from mpcl.kernels.swapped_cross_entropy import large_empty, swapped_cross_entropy
+from mpcl.kernels.transport_plan import ABSENT, TransportPlan, column_peaks
 
 __all__ = [
+    "ABSENT",
     "BACKENDS",
+    "HALF_DTYPES",
     "REDUCTIONS",
     "ROUTES",
     "Block",
@@ -43,10 +48,13 @@ __all__ = [
     "ScoreTiles",
     "Side",
     "Softmax",
+    "TransportPlan",
     "choose_kernel",
     "choose_route",
+    "column_peaks",
     "compute_dtype",
     "dots",
+    "float32_products",
     "forced_route",
     "full_precision",
     "large_empty",

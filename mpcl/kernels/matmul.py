@@ -7,8 +7,9 @@ runs, and a resumed job would then not repeat the original bit for bit.
 import functools
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -192,3 +193,52 @@ def _half_works(device: torch.device, dtype: torch.dtype) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+_CPU_MATMUL = getattr(torch.backends.mkldnn, "matmul", None)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """No autocast, TF32 or float16 accumulation within the block.
+
+    The scale's gradient is a sum that nearly cancels, so TF32's rounding can change it by a third.
+    Under float16 accumulation, cuBLAS refuses a float32 result from float16 operands.
+    """
+    cuda = torch.backends.cuda.matmul
+    with ExitStack() as stack:
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.callback(setattr, cuda, "allow_fp16_accumulation", cuda.allow_fp16_accumulation)
+        cuda.allow_fp16_accumulation = False
+        # From torch 2.9 each back end has a setting, and the older, global one cannot be read while
+        # they disagree with it.
+        backends = [cuda, _CPU_MATMUL] if _CPU_MATMUL else []
+        if not backends or any(x.fp32_precision not in ("none", "ieee") for x in backends):
+            for backend in backends:
+                stack.callback(_restore, backend, backend.fp32_precision)
+                backend.fp32_precision = "ieee"
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        yield
+
+
+@contextmanager
+def float32_products(device: torch.device) -> Iterator[None]:
+    """`full_precision` for a user's code, whose half-precision operands are widened."""
+    before = torch.get_autocast_dtype(device.type)
+    with full_precision():
+        # `torch.autocast` does not take float32 on a CPU.
+        torch.set_autocast_dtype(device.type, torch.float32)
+        torch.set_autocast_enabled(device.type, True)
+        try:
+            yield
+        finally:
+            torch.set_autocast_enabled(device.type, False)
+            torch.set_autocast_dtype(device.type, before)
+
+
+def _restore(backend: Any, precision: str) -> None:
+    """A back end that inherited `torch.backends.fp32_precision` must go on following it."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision

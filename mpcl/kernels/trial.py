@@ -14,11 +14,11 @@ from mpcl.kernels.interface import (
     LogitSums,
     Lse,
     Operand,
+    Runs,
     Softmax,
     compute_dtype,
 )
-from mpcl.kernels.precision import full_precision
-from mpcl.kernels.runs import Runs
+from mpcl.kernels.matmul import full_precision
 from mpcl.kernels.torch_kernel import TorchKernel
 
 # More than one tile each way, with ragged edges, and more steps along the width than stages.

@@ -16,9 +16,17 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from mpcl.kernels import triton_tile as tile
 from mpcl.kernels import triton_vectors as vectors
 from mpcl.kernels.float16 import Float16Features, half_product
-from mpcl.kernels.interface import Block, CrossEntropy, Grads, LogitSums, Lse, Operand, Softmax
+from mpcl.kernels.interface import (
+    Block,
+    CrossEntropy,
+    Grads,
+    LogitSums,
+    Lse,
+    Operand,
+    Runs,
+    Softmax,
+)
 from mpcl.kernels.matmul import GPU_STRIP_ROWS, Route
-from mpcl.kernels.runs import Runs
 from mpcl.kernels.triton_configs import choose_config
 from mpcl.kernels.triton_tile import LOGSUMEXP, SIGMOID_LOSS, SOFTMAX_BACKWARD, tile_program
 

@@ -1,19 +1,18 @@
 """CLIP's symmetric softmax loss."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, all_sum, never_compiled
+from mpcl.comm import all_sum, never_compiled
 from mpcl.kernels import CrossEntropy, compute_dtype
-from mpcl.losses.common.call import Call, Share, refuse
+from mpcl.losses.common.base import Options, number
+from mpcl.losses.common.call import Call, Share, before_call
+from mpcl.losses.common.fused import PairedLoss, Pairs
 from mpcl.losses.common.inputs import Inputs, describe
-from mpcl.losses.common.logits import Logits
-from mpcl.losses.common.options import Folder, Options, number
-from mpcl.losses.common.pairs import PairedLoss, Pairs
-from mpcl.losses.common.stats import logit_stats
+from mpcl.losses.common.logits import Logits, logit_stats
 
 
 class ClipLoss(PairedLoss):
@@ -49,27 +48,8 @@ class ClipLoss(PairedLoss):
         *,
         duplicates: str = "positive",
         label_smoothing: float = 0.0,
-        group: GroupLike = None,
-        exchange: str = "auto",
-        grad_reduction: str = "mean",
-        backend: str = "auto",
-        handshake: bool = True,
-        timeout: float = DEFAULT_TIMEOUT,
-        on_nonfinite: str = "propagate",
-        dump_dir: Folder = None,
-        stats: bool | str = False,
+        **options: Unpack[Options],
     ) -> None:
-        options = Options(
-            group=group,
-            exchange=exchange,
-            grad_reduction=grad_reduction,
-            backend=backend,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-            stats=stats,
-        )
         super().__init__(options, duplicates)
         self.label_smoothing = number("label_smoothing", label_smoothing, 0, 1)
 
@@ -96,7 +76,6 @@ class ClipLoss(PairedLoss):
         if batch.ids or self.label_smoothing:
             return self._compute_with_soft_targets(logits, batch)
         diagonal, row_lse, column_lse, sums = logits.logsumexp(with_columns=True)
-        assert column_lse is not None
         image_to_text = logits.cross_entropy(diagonal, row_lse)
         text_to_image = logits.cross_entropy(diagonal, column_lse)
         total = _sum_and_backpropagate(logits, image_to_text, text_to_image)
@@ -114,16 +93,17 @@ class ClipLoss(PairedLoss):
         diagonal, row_lse, column_lse, sums = logits.logsumexp(
             with_columns=True, sum_matches=True, sum_kept=bool(smoothing), shift=shift
         )
-        assert column_lse is not None and sums.num_matches is not None
+        assert sums.num_matches is not None
         directions = [logits.cross_entropy(diagonal, lse) for lse in (row_lse, column_lse)]
 
         # P is symmetric, so a column has as many duplicates as its row. Summed over the batch,
         # the columns' terms in them also equal the rows'.
         duplicates, positives = sums.num_matches, torch.ones_like(diagonal)
-        candidates, count = pairs - duplicates, 2 * pairs + logits.call.zeros()
+        candidates = pairs - duplicates
+        count: Tensor | int = 2 * pairs
         if sums.match_sum is not None:  # duplicates="positive"
             positives, candidates = 1 + duplicates, torch.full_like(duplicates, pairs)
-            count += 2 * all_sum(logits.call.peers, duplicates[0].sum())
+            count = all_sum(logits.call.peers, duplicates[0].sum()).add_(pairs).mul_(2)
             duplicate_excess = (1 - smoothing) * (sums.match_sum - duplicates * (diagonal - shift))
             directions = [_with_duplicates(x, positives, duplicate_excess) for x in directions]
         if sums.kept_sum is not None and sums.column_kept_sum is not None:
@@ -201,15 +181,7 @@ def image_text_contrastive_loss(
     temperature: Tensor | float,
     image_id: Tensor | None = None,
     text_id: Tensor | None = None,
-    *,
-    group: GroupLike = None,
-    exchange: str = "auto",
-    grad_reduction: str = "mean",
-    backend: str = "auto",
-    handshake: bool = True,
-    timeout: float = DEFAULT_TIMEOUT,
-    on_nonfinite: str = "propagate",
-    dump_dir: Folder = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """ALBEF's form of `ClipLoss` (Li et al., 2021, arXiv:2107.07651): S = images @ texts.T / τ.
 
@@ -223,20 +195,8 @@ def image_text_contrastive_loss(
         >>> round(image_text_contrastive_loss(features, features, 0.5).item(), 4)
         0.1269
     """
-    try:
-        loss = ClipLoss(
-            group=group,
-            exchange=exchange,
-            grad_reduction=grad_reduction,
-            backend=backend,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-        )
-        scale = _reciprocal(temperature, image_feat)
-    except ValueError as error:
-        refuse("image_text_contrastive_loss", error, group, handshake)
+    with before_call("image_text_contrastive_loss", options):
+        loss, scale = ClipLoss(**options), _reciprocal(temperature, image_feat)
     image_ids, text_ids = (
         ids.squeeze(1) if isinstance(ids, Tensor) and ids.ndim == 2 else ids
         for ids in (image_id, text_id)

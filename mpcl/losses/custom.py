@@ -1,6 +1,7 @@
 """What a loss of your own is written with."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,22 +12,79 @@ from mpcl.comm import (
     DEFAULT_TIMEOUT,
     EXCHANGES,
     GroupLike,
+    Opening,
     Peers,
     RowCounts,
+    all_or_none,
     all_sum,
     handshake,
     never_compiled,
     resolve,
 )
-from mpcl.errors import RankMismatchError
-from mpcl.kernels import REDUCTIONS, Score, Side, compute_dtype
-from mpcl.losses.common.inputs import describe
-from mpcl.losses.common.options import one_of, positive
-from mpcl.losses.common.reduction import PairReduction
+from mpcl.kernels import HALF_DTYPES, REDUCTIONS, Score, Side, compute_dtype
+from mpcl.losses.common.base import announce, one_of, positive
+from mpcl.losses.common.formula import Term, TermReduction, softmax_loss
+from mpcl.losses.common.inputs import INTEGER_DTYPES, check_device, describe
 
 # Which of them learn travels as the bits of one float64.
 _MOST_TENSORS = 50
 Rows = Tensor | Mapping[str, Tensor]
+# Announced on all ranks when a logsumexp's features are in half precision. See `_Cancellation`.
+WANTS_FLOAT32 = object()
+
+
+@never_compiled
+def cross_entropy(
+    score: Score,
+    rows: Rows,
+    columns: Rows,
+    *shared: Any,
+    target: Tensor | None = None,
+    group: GroupLike = None,
+    exchange: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Tensor:
+    """Each of this rank's rows' softmax loss over the columns of all ranks, in bounded memory.
+
+    On one process it equals `F.cross_entropy(score(rows, columns, *shared), target,
+    reduction="none")`. It follows autocast. The other arguments are those of `reduce_pairs`.
+
+    Args:
+        target: int64 [rows], each row's positive as an index into all ranks' columns, which
+            `global_index` helps to make. By default it is the row's own global index.
+
+    Example:
+        >>> cross_entropy(lambda a, b: a @ b.T, torch.eye(2), torch.eye(2))  # log(1 + 1/e)
+        tensor([0.3133, 0.3133])
+    """
+    with Opening("cross_entropy", resolve(group)) as opening:
+        a, b = _check_term(opening, score, rows, columns, shared, exchange, timeout)
+        count = int(opening.numbers["rows"])
+        opening.settings["target"] = "absent" if target is None else "present"
+        if target is not None:
+            is_shaped = isinstance(target, Tensor) and target.shape == (count,)
+            if not (is_shaped and (target.dtype in INTEGER_DTYPES or not count)):
+                raise ValueError(
+                    f"target must be {count} integers, one for each row; got {describe(target)}."
+                )
+            target = target.to(opening.device, torch.int64, non_blocking=target.is_cpu)
+            ends = target.aminmax() if count else (0, -1)
+            opening.numbers["lowest"], opening.numbers["highest"] = ends
+    term, shared = _joined_term(opening, score, a, b, shared)
+    _check_targets(opening, opening.counts("rows"), term.counts)
+    peers, own = opening.peers, opening.counts("rows").span(opening.peers.rank)
+
+    def work() -> Tensor:
+        index = (
+            torch.arange(own.start, own.stop, device=opening.device) if target is None else target
+        )
+        with_target = term._replace(target=index)
+        lse, positives = TermReduction(
+            with_target, shared, "logsumexp", peers, exchange, opening.caller
+        ).totals()
+        return softmax_loss(positives, [lse])
+
+    return all_or_none(peers, opening.caller, work, opening.device)
 
 
 @never_compiled
@@ -42,18 +100,19 @@ def reduce_pairs(
 ) -> Tensor:
     """Reduce each of this rank's rows over the columns of all ranks, in bounded memory.
 
-    On one process it equals `score(rows, columns, *shared).logsumexp(1)`, or `.sum(1)`. It is
-    differentiable in `rows`, `columns` and `shared`. Its backward computes the tiles again and
-    communicates, so every rank must run it.
+    On one process it equals `score(rows, columns, *shared).logsumexp(1)`, `.sum(1)` or `.amax(1)`.
+    It is differentiable in `rows`, `columns` and `shared`. Its backward computes the tiles again
+    and communicates, so every rank must run it. `score` multiplies in float32 or better, whatever
+    the autocast, since a term that is subtracted from the result would show a tile's rounding.
 
     Args:
         score: takes some m of the rows, some n of the columns and `shared`, and returns `[m, n]`.
             An entry may depend only on its row and its column, and must be the same in backward.
-            -inf drops a pair from a logsumexp.
+            -inf drops a pair from a logsumexp or a maximum.
         rows, columns: each a tensor, or a dict of tensors of one length, of any dtype and trailing
             shape. Ranks may differ in their lengths.
         shared: whatever else `score` reads and that needs a gradient, such as the scale.
-        reduce: "logsumexp" or "sum".
+        reduce: "logsumexp", "sum" or "max".
 
     Returns:
         `[this rank's rows]`, in float32, or float64 if any input is.
@@ -62,46 +121,27 @@ def reduce_pairs(
         >>> reduce_pairs(lambda a, b: a @ b.T, torch.eye(2), torch.ones(3, 2), reduce="sum")
         tensor([3., 3.])
     """
-    peers, settings, numbers, problem, device = resolve(group), {}, {}, None, None
-    try:
-        peers = resolve(group, positive("timeout", timeout))
-        if not callable(score):
-            raise ValueError(f"score must be a function of (rows, columns); got {describe(score)}.")
-        a, b = _side("rows", rows, peers), _side("columns", columns, peers)
-        device = next(iter(a.values())).device
-        if any(x.device != device for x in b.values()):
-            raise ValueError(f"the rows are on {device}; move the columns there too.")
-        settings = {
-            "reduce": one_of("reduce", reduce, REDUCTIONS),
-            "exchange": one_of("exchange", exchange, EXCHANGES),
-            "columns": {name: f"{x.dtype} {['*', *x.shape[1:]]}" for name, x in b.items()},
-        }
-        numbers = {
-            "columns": len(next(iter(b.values()))),
-            "has a graph": torch.is_grad_enabled(),
-            "learns": any(map(_learns, (*a.values(), *b.values(), *shared))),
-            "learning columns": sum(_learns(x) << bit for bit, x in enumerate(b.values())),
-        }
-    except ValueError as error:
-        problem = str(error)
-    table = handshake(
-        peers, "reduce_pairs", settings=settings, numbers=numbers, problem=problem, device=device
-    )
-    if any(table["learns"]):
-        _require_graphs("reduce_pairs", peers, table["has a graph"])
-        # A rank with frozen inputs must still take part in the others' backward.
-        b = {
-            name: x.detach().requires_grad_()
-            if not x.requires_grad and any(int(n) >> bit & 1 for n in table["learning columns"])
-            else x
-            for bit, (name, x) in enumerate(b.items())
-        }
-        if not any(map(_learns, (*a.values(), *b.values(), *shared))):
-            score, shared = _ignoring_last(score), (*shared, torch.zeros((), requires_grad=True))
-    counts = RowCounts([int(count) for count in table["columns"]])
-    return PairReduction(score, a, b, shared, counts, peers, exchange, "reduce_pairs").result(
-        reduce
-    )
+    with Opening("reduce_pairs", resolve(group)) as opening:
+        a, b = _check_term(opening, score, rows, columns, shared, exchange, timeout)
+        opening.settings["reduce"] = one_of("reduce", reduce, REDUCTIONS)
+        halves = [x for x in (*a.values(), *b.values()) if x.dtype in HALF_DTYPES and _learns(x)]
+        opening.numbers["halves"] = len(halves) if reduce == "logsumexp" else 0
+    term, shared = _joined_term(opening, score, a, b, shared)
+    if may_cancel := any(opening.table["halves"]):
+        announce(WANTS_FLOAT32)
+
+    def work() -> Tensor:
+        wide, check = term, _Cancellation(opening.peers)
+        if may_cancel:
+            wide = term._replace(rows=check.widened(term.rows), columns=check.widened(term.columns))
+        result = TermReduction(
+            wide, shared, reduce, opening.peers, exchange, opening.caller
+        ).totals()[0]
+        if may_cancel:
+            result.register_hook(check.start)
+        return result
+
+    return all_or_none(opening.peers, opening.caller, work, opening.device)
 
 
 @never_compiled
@@ -112,69 +152,180 @@ def global_index(x: Rows, group: GroupLike = None, timeout: float = DEFAULT_TIME
         >>> global_index(torch.zeros(3, 8))
         tensor([0, 1, 2])
     """
-    peers, problem, first = resolve(group), None, torch.empty(0)
-    try:
-        peers = resolve(group, positive("timeout", timeout))
+    with Opening("global_index", resolve(group)) as opening:
+        _set_timeout(opening, timeout)
         first = next(iter(_side("x", x, Peers()).values()))
-    except ValueError as error:
-        problem = str(error)
-    numbers = {"rows": len(first)}
-    table = handshake(peers, "global_index", numbers=numbers, problem=problem, device=first.device)
-    start = int(sum(table["rows"][: peers.rank]))
-    return torch.arange(start, start + len(first), device=first.device)
+        opening.device, opening.numbers["rows"] = first.device, len(first)
+        index = torch.arange(len(first), device=first.device)
+    return index.add_(opening.counts("rows").starts[opening.peers.rank])
 
 
 @never_compiled
 def global_mean(
-    values: Tensor, group: GroupLike = None, timeout: float = DEFAULT_TIMEOUT
+    values: Tensor,
+    group: GroupLike = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    *,
+    dim: int | Sequence[int] | None = None,
 ) -> Tensor:
-    """The mean of all ranks' values, on every rank; 0 if there are none.
+    """The mean of all ranks' values, on every rank, in float32 or better; 0 if there are none.
 
     With W ranks each value gets W times its gradient, so that an engine which averages over the
     ranks has the true one. Backward communicates, so every rank must run it.
 
+    Args:
+        dim: the dimensions to reduce, by default all. The ranks may differ only in those.
+
     Example:
-        >>> global_mean(torch.tensor([1.0, 2.0]))
-        tensor(1.5000)
+        >>> global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
+        tensor([2., 4.])
     """
-    peers = resolve(group)
-    try:
-        peers = resolve(group, positive("timeout", timeout))
+    with Opening("global_mean", resolve(group)) as opening:
+        _set_timeout(opening, timeout)
         if not isinstance(values, Tensor) or values.is_complex():
             raise ValueError(f"values must be a tensor; got {describe(values)}.")
-    except ValueError as error:
-        handshake(peers, "global_mean", problem=str(error))
-    total = values.sum(dtype=compute_dtype(values.dtype))
-    if peers.size == 1:
-        return total / max(values.numel(), 1)
-    numbers: dict[str, Any] = {"total": total.detach(), "count": values.numel()}
-    numbers |= {"has a graph": torch.is_grad_enabled(), "learns": _learns(total)}
-    table = handshake(peers, "global_mean", numbers=numbers, device=values.device)
-    if any(table["learns"]):
-        _require_graphs("global_mean", peers, table["has a graph"])
-        total.requires_grad_()  # a rank with frozen values must still take part in backward
-    return _Mean.apply(total, sum(table["total"]), max(sum(table["count"]), 1), peers)
+        opening.device, dims = values.device, _checked_dims(values, dim)
+        total = values.sum(dims, dtype=compute_dtype(values.dtype))
+        opening.settings["the result's shape"] = list(total.shape)
+        opening.numbers["count"] = values.numel() // max(total.numel(), 1)
+        opening.note_graphs([total])
+        if opening.peers.size == 1:
+            return total / max(opening.numbers["count"], 1)
+        buffers = _mean_buffers(opening.peers, total)
+    count = max(sum(opening.table["count"]), 1)
+    return _Mean.apply(opening.joining([total])[0], buffers, count, opening.peers)
 
 
 class _Mean(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Tensor, total: float, count: float, peers: Peers) -> Tensor:
-        ctx.count, ctx.peers = count, peers
-        return own.new_full((), total / count)
+    def forward(ctx: Any, _: Tensor, buffers: list[Tensor], count: float, peers: Peers) -> Tensor:
+        ctx.count, ctx.peers, (own, result) = count, peers, buffers
+        return result.copy_(all_sum(peers, own).div_(count))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # The ranks' upstreams differ where each sets its own rows against the mean.
-        total = all_sum(ctx.peers, upstream.to(ctx.peers.device(upstream.device), copy=True))
-        return total.to(upstream.device) / ctx.count, None, None, None
+        with Opening("the backward of global_mean", ctx.peers, upstream.device):
+            own, result = _mean_buffers(ctx.peers, upstream)
+        return result.copy_(all_sum(ctx.peers, own).div_(ctx.count)), None, None, None
 
 
-def _require_graphs(caller: str, peers: Peers, has_graph: Sequence[float]) -> None:
-    if without := [rank for rank, has in enumerate(has_graph) if not has]:
-        raise RankMismatchError(
-            f"{caller}: some ranks need a gradient, but gradients are off on "
-            f"{peers.name(without)}. Use torch.no_grad() on every rank or on none."
+def _mean_buffers(peers: Peers, x: Tensor) -> list[Tensor]:
+    """What travels, in one dtype for all ranks, and the result. Both precede the handshake."""
+    own = torch.empty(x.shape, dtype=torch.float64, device=peers.device(x.device))
+    return [own.copy_(x.detach()), x.new_empty(x.shape)]
+
+
+def _checked_dims(values: Tensor, dim: Any) -> list[int] | None:
+    dims = list(dim) if isinstance(dim, list | tuple) else [dim]
+    is_valid = all(isinstance(d, int) and -values.ndim <= d < values.ndim for d in dims)
+    if dim is not None and not (dims and is_valid):
+        raise ValueError(f"dim={dim!r} names no dimensions of values, {describe(values)}.")
+    return None if dim is None else dims
+
+
+class _Cancellation:
+    """Refuses a gradient that half precision has lost.
+
+    Autograd rounds the logsumexp's gradient and the positive's to the features' dtype before it
+    adds them. Where the loss is small they nearly cancel, and the rounding is all that is left.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers, self._device = peers, torch.device("cpu")
+        self._squares: dict[str, Any] = {"rounding": 0.0, "whole": 0.0}
+        self._hooks: list[Any] = []
+
+    def widened(self, side: Side) -> Side:
+        return {name: self._widen(x) if x.dtype in HALF_DTYPES else x for name, x in side.items()}
+
+    def start(self, gradient: Tensor) -> None:
+        self._device = gradient.device
+        torch.autograd.Variable._execution_engine.queue_callback(self._conclude)
+
+    def _widen(self, x: Tensor) -> Tensor:
+        def add(name: str, gradient: Tensor, weight: float = 1.0) -> None:
+            self._squares[name] += (weight * gradient.to(x.dtype).float()).square().sum()
+
+        def on_our_part(gradient: Tensor) -> None:
+            add("rounding", gradient, 8 * torch.finfo(x.dtype).eps)
+            self._hooks.append(x.register_hook(lambda whole: add("whole", whole)))
+
+        wide = x.float()
+        if wide.requires_grad:
+            wide.register_hook(on_our_part)
+        return wide
+
+    def _conclude(self) -> None:
+        squares, self._squares = self._squares, dict.fromkeys(self._squares, 0.0)
+        while self._hooks:
+            self._hooks.pop().remove()
+        table = handshake(self._peers, "reduce_pairs' check", numbers=squares, device=self._device)
+        if sum(table["whole"]) < sum(table["rounding"]):
+            raise ValueError(
+                "the gradient of reduce_pairs' logsumexp nearly cancels against another term's, "
+                "and the features are in half precision, so what is left is mostly rounding. Use "
+                "mpcl.cross_entropy, or call .float() on the features before both terms."
+            )
+
+
+def _set_timeout(opening: Opening, timeout: float) -> None:
+    opening.peers = replace(opening.peers, timeout=positive("timeout", timeout))
+
+
+def _check_term(
+    opening: Opening,
+    score: Any,
+    rows: Any,
+    columns: Any,
+    shared: Sequence[Any],
+    exchange: str,
+    timeout: float,
+) -> tuple[Side, Side]:
+    _set_timeout(opening, timeout)
+    if not callable(score):
+        raise ValueError(f"score must be a function of (rows, columns); got {describe(score)}.")
+    a, b = _side("rows", rows, opening.peers), _side("columns", columns, opening.peers)
+    first_row, first_column = (next(iter(side.values())) for side in (a, b))
+    opening.device = first_row.device
+    if first_column.device != first_row.device:
+        raise ValueError(f"the rows are on {first_row.device}; move the columns there too.")
+    opening.settings["exchange"] = one_of("exchange", exchange, EXCHANGES)
+    opening.settings["columns"] = {
+        name: f"{x.dtype} {['*', *x.shape[1:]]}" for name, x in b.items()
+    }
+    opening.numbers |= {"rows": len(first_row), "columns": len(first_column)}
+    opening.note_graphs([*b.values(), next(filter(_learns, (*a.values(), *shared)), None)])
+    return a, b
+
+
+def _joined_term(
+    opening: Opening, score: Score, a: Side, b: Side, shared: tuple[Any, ...]
+) -> tuple[Term, tuple[Any, ...]]:
+    """A rank with frozen inputs must still take part in the others' backward."""
+    b = dict(zip(b, opening.joining(list(b.values())), strict=True))
+    if any(opening.table["learns"]) and not any(map(_learns, (*a.values(), *b.values(), *shared))):
+        score, shared = _ignoring_last(score), (*shared, torch.zeros((), requires_grad=True))
+    return Term(score, a, b, opening.counts("columns")), shared
+
+
+def _check_targets(opening: Opening, rows: RowCounts, columns: RowCounts) -> None:
+    """All ranks find the same."""
+    if "lowest" in opening.table:
+        low, high = min(opening.table["lowest"]), max(opening.table["highest"])
+        if low < 0 or high >= columns.total:
+            raise ValueError(
+                f"cross_entropy: target must index the {columns.total} columns of all ranks; got "
+                f"{low if low < 0 else high:.0f}. Leave out the rows that have no positive."
+            )
+    elif rows.total > columns.total or (
+        rows.total < columns.total and rows.starts[:-1] != columns.starts[:-1]
+    ):
+        raise ValueError(
+            f"cross_entropy: the ranks hold {rows.total} rows and {columns.total} columns, so row "
+            "i's positive need not be column i. Pass target. If each rank's first columns are its "
+            "rows' positives, that is mpcl.global_index(columns)[: len(rows)]."
         )
 
 
@@ -194,8 +345,7 @@ def _side(name: str, side: Any, peers: Peers) -> Side:
     for x in tensors.values():
         if x.is_complex():
             raise ValueError(f"{name} is complex. Pass torch.view_as_real of it.")
-        if not peers.carries(x.device):
-            raise ValueError(f"{name} is on {x.device}; move it to the group's {peers.device()}.")
+        check_device(name, x, peers)
     return tensors
 
 

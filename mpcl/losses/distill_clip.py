@@ -1,16 +1,16 @@
 """CLIP with a teacher's softmaxes as further targets."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from torch import Tensor
 
 from mpcl.comm import never_compiled
 from mpcl.kernels import dots
+from mpcl.losses.common.base import Options, number
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
 from mpcl.losses.common.inputs import Features, Inputs, Scalar, check_same_rows
-from mpcl.losses.common.options import number
 
 
 class _Batch(NamedTuple):
@@ -30,7 +30,7 @@ class DistillClipLoss(FormulaLoss[_Batch]):
         L = contrastive_weight * ClipLoss - distill_weight * mean Σ softmax(T) ∘ logsoftmax(S).
 
     Args:
-        common: the options of docs/losses.md.
+        options: those of docs/losses.md.
 
     Shapes:
         The student's are as in `ClipLoss`. The teacher's may have another width, and get no
@@ -50,9 +50,13 @@ class DistillClipLoss(FormulaLoss[_Batch]):
     shared = ("logit_scale", "teacher_logit_scale")
 
     def __init__(
-        self, *, contrastive_weight: float = 1.0, distill_weight: float = 1.0, **common: Any
+        self,
+        *,
+        contrastive_weight: float = 1.0,
+        distill_weight: float = 1.0,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(**common)
+        super().__init__(**options)
         self.contrastive_weight = number("contrastive_weight", contrastive_weight, 0)
         self.distill_weight = number("distill_weight", distill_weight, 0)
 
@@ -100,7 +104,7 @@ class DistillClipLoss(FormulaLoss[_Batch]):
         distill = contrastive - formula.reduce(
             Term(expected_excess, images, texts, counts), scale, "sum"
         )
-        if self.options.stats:
+        if self.options["stats"]:
             for name, x in (("contrastive_loss", contrastive), ("distill_loss", distill)):
                 formula.stats[name] = x.detach().sum(), 2 * len(x)
         losses = self.contrastive_weight * contrastive + self.distill_weight * distill

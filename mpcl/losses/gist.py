@@ -2,19 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from mpcl.comm import never_compiled
 from mpcl.kernels import Runs, dots
-from mpcl.losses.common.base import Arguments
+from mpcl.losses.common.base import Arguments, Options, number, one_of
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
 from mpcl.losses.common.inputs import Features, Inputs, Scalar
-from mpcl.losses.common.masks import margin_threshold
-from mpcl.losses.common.options import number, one_of
+from mpcl.losses.common.logits import margin_threshold
 from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
 
 
@@ -39,7 +38,7 @@ class GistLoss(FormulaLoss[_Batch]):
         margin_strategy: "absolute", or "relative" for a margin times |the guide's positive|.
         contrast_anchors: adds the query against the other queries.
         contrast_positives: adds its positive against the other positives.
-        common: the options of docs/losses.md.
+        options: those of docs/losses.md.
 
     Shapes:
         queries, passages, logit_scale, passage_counts: as in `RetrievalLoss`.
@@ -60,9 +59,9 @@ class GistLoss(FormulaLoss[_Batch]):
         margin_strategy: str = "absolute",
         contrast_anchors: bool = True,
         contrast_positives: bool = True,
-        **common: Any,
+        **options: Unpack[Options],
     ) -> None:
-        super().__init__(**common)
+        super().__init__(**options)
         self.margin = number("margin", margin)
         self.margin_strategy = one_of("margin_strategy", margin_strategy, ("absolute", "relative"))
         self.contrast_anchors = one_of("contrast_anchors", contrast_anchors, (True, False))

@@ -1,20 +1,18 @@
 """ColBERT's loss, on a feature for each token."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mpcl.comm import never_compiled
-from mpcl.kernels import Runs
-from mpcl.losses.common import tokens
-from mpcl.losses.common.base import Arguments
+from mpcl.kernels import Runs, Side
+from mpcl.losses.common.base import Arguments, Options, one_of
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
-from mpcl.losses.common.inputs import Features, Inputs, Scalar
-from mpcl.losses.common.options import one_of
+from mpcl.losses.common.inputs import Features, Inputs, Scalar, describe
 from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
 
 
@@ -36,7 +34,7 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
 
     Args:
         normalize_scores: divides a query's scores by its number of tokens.
-        common: the options of docs/losses.md.
+        options: those of docs/losses.md.
 
     Shapes:
         queries, passages: [rows, tokens, width], the passages run by run as in `RetrievalLoss`.
@@ -52,8 +50,8 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
 
     positional = ("queries", "passages", "logit_scale")
 
-    def __init__(self, *, normalize_scores: bool = False, **common: Any) -> None:
-        super().__init__(**common)
+    def __init__(self, *, normalize_scores: bool = False, **options: Unpack[Options]) -> None:
+        super().__init__(**options)
         self.normalize_scores = one_of("normalize_scores", normalize_scores, (True, False))
 
     @never_compiled
@@ -70,40 +68,91 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         return self.run(queries, passages, logit_scale, query_mask, passage_mask, passage_counts)
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
-        microbatches = tokens.padded_alike(microbatches, "queries", "query_mask")
-        microbatches = tokens.padded_alike(microbatches, "passages", "passage_mask")
+        microbatches = _padded_alike(microbatches, "queries", "query_mask")
+        microbatches = _padded_alike(microbatches, "passages", "passage_mask")
         return super().merge(with_joinable_counts(microbatches))
 
     def _formula(self, formula: Formula, batch: _Batch) -> Share:
         q, p, scale = formula.leaves(batch.queries, batch.passages, batch.scale)
-        runs, index = batch.runs, formula.index(batch.queries)
         weight = 1 / batch.query_lengths.clamp(min=1).to(q.dtype)
         weight = weight if self.normalize_scores else torch.ones_like(weight)
-        queries = {"x": q, "weight": weight, "of": index}
-        passages = {
-            "x": tokens.repeating_first(p, formula.most("passage tokens")),
-            "of": torch.where(runs.is_first, runs.spread(index), -1),
-        }
+        queries: Side = {"x": q, "weight": weight}
+        passages: Side = {None: _repeating_first(p, formula.most("passage tokens"))}
 
-        def max_sim(row: Any, column: Any, scale: Tensor) -> Tensor:
-            dots = formula.dots(row["x"].flatten(0, 1), column["x"].flatten(0, 1))
-            best = dots.view(*row["x"].shape[:2], *column["x"].shape[:2]).amax(3)
-            logits = scale * row["weight"][:, None] * best.sum(1)
-            return logits.masked_fill_(row["of"][:, None] == column["of"], -math.inf)
+        def max_sim(row: Any, column: Tensor, scale: Tensor) -> Tensor:
+            dots = formula.dots(row["x"].flatten(0, 1), column.flatten(0, 1))
+            best = dots.view(*row["x"].shape[:2], *column.shape[:2]).amax(3)
+            return scale * row["weight"][:, None] * best.sum(1)
 
-        positive = scale * weight * (q @ runs.first_rows(p).mT).amax(2).sum(1)
-        negatives = Term(max_sim, queries, passages, batch.passages.counts)
-        losses = formula.cross_entropy(positive, [negatives], scale)
+        target = batch.runs.first(formula.index(batch.passages))
+        term = Term(max_sim, queries, passages, batch.passages.counts, target)
+        losses = formula.cross_entropy(None, [term], scale)
         return formula.share(losses, batch.queries.counts.total)
 
     def _check(
         self, inputs: Inputs, q: Any, p: Any, scale: Any, q_mask: Any, p_mask: Any, counts: Any
     ) -> _Batch:
         inputs.settings["normalize_scores"] = self.normalize_scores
-        tokens.check(inputs, "queries", q, "query_mask", q_mask)
-        tokens.check(inputs, "passages", p, "passage_mask", p_mask)
-        q, lengths = tokens.zeroed(q, q_mask)
-        queries, passages = inputs.features(3, queries=q, passages=tokens.filled(p, p_mask))
+        _check_tokens(inputs, "queries", q, "query_mask", q_mask)
+        _check_tokens(inputs, "passages", p, "passage_mask", p_mask)
+        q, lengths = _zeroed(q, q_mask)
+        queries, passages = inputs.features(3, queries=q, passages=_filled(p, p_mask))
         inputs.sizes["passage tokens"] = p.shape[1]
         runs = checked_runs(inputs, counts, len(q), len(p))
         return _Batch(queries, passages, inputs.scalar("logit_scale", scale), lengths, runs)
+
+
+def _check_tokens(inputs: Inputs, name: str, x: Any, mask_name: str, mask: Any) -> None:
+    inputs.matrix(name, x, ndim=3)
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == x.shape[:2]):
+        raise ValueError(
+            f"{mask_name} must be a tensor of shape {list(x.shape[:2])}, one for each token of "
+            f"{name}; got {describe(mask)}."
+        )
+
+
+def _zeroed(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """With zeros for the masked tokens, which add nothing to a sum; and each row's real tokens."""
+    if mask is None:
+        return x, torch.full((len(x),), x.shape[1], device=x.device)
+    mask = mask.to(x.device, torch.bool)
+    return torch.where(mask[..., None], x, 0), mask.sum(1)
+
+
+def _filled(x: Tensor, mask: Tensor | None) -> Tensor:
+    """With a row's first real token for its masked ones. A maximum over them then needs no mask."""
+    if mask is None:
+        return x
+    mask = mask.to(x.device, torch.bool)
+    first = x[torch.arange(len(x), device=x.device), mask.byte().argmax(1)]
+    return torch.where(mask[..., None], x, torch.where(mask.any(1, True), first, 0)[:, None])
+
+
+def _repeating_first(x: Tensor, tokens: int) -> Tensor:
+    """Padded to `tokens`, in a way that changes no maximum."""
+    return (
+        torch.cat([x, x[:, :1].expand(-1, tokens - x.shape[1], -1)], 1)
+        if tokens > x.shape[1]
+        else x
+    )
+
+
+def _padded_alike(microbatches: Sequence[Arguments], name: str, mask_name: str) -> list[Arguments]:
+    """The microbatches, with `name` padded to their most tokens and a mask that says so."""
+    given = [x for x in microbatches if name in x]
+    for x in given:
+        _check_tokens(Inputs(), name, x[name], mask_name, x.get(mask_name))
+    counts = {x[name].shape[1] for x in given}
+    if len(counts) <= 1 and len({mask_name in x for x in given}) <= 1:
+        return list(microbatches)
+
+    def padded(arguments: Arguments) -> Arguments:
+        x, missing = arguments[name], max(counts) - arguments[name].shape[1]
+        mask = arguments.get(mask_name, x.new_ones(x.shape[:2])).to(x.device, torch.bool)
+        return {
+            **arguments,
+            name: F.pad(x, (0, 0, 0, missing)),
+            mask_name: F.pad(mask, (0, missing)),
+        }
+
+    return [padded(x) if name in x else x for x in microbatches]

@@ -8,15 +8,20 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import also_agreeing, never_compiled
-from mpcl.losses.common.base import Arguments, Loss, Scorer, overrides_forward
-from mpcl.losses.common.call import Call, refuse
-from mpcl.losses.common.inputs import Inputs
-from mpcl.losses.common.options import number, whole
-from mpcl.losses.common.pairwise import PairwiseLoss
-from mpcl.losses.common.prefixes import Prefixes
+from mpcl.losses.common.base import (
+    Arguments,
+    Loss,
+    Scorer,
+    announce,
+    number,
+    overrides_forward,
+    whole,
+)
+from mpcl.losses.common.call import Call, before_call
+from mpcl.losses.common.fused import PairwiseLoss
+from mpcl.losses.common.inputs import Inputs, Prefixes
 from mpcl.losses.distill_clip import DistillClipLoss
 from mpcl.losses.gist import GistLoss
-from mpcl.losses.ntxent import NTXentLoss
 
 
 class MatryoshkaLoss(Loss):
@@ -26,7 +31,7 @@ class MatryoshkaLoss(Loss):
 
     Args:
         loss: any but SwAV and late interaction. Its options and call are taken, and only its first
-            two arguments are cut: a guide's or a teacher's features stay whole.
+            two arguments and `negatives` are cut: a guide's or a teacher's features stay whole.
         dims: the lengths of the prefixes.
         weights: one for each prefix, 1 by default.
 
@@ -44,7 +49,7 @@ class MatryoshkaLoss(Loss):
     def __init__(
         self, loss: Loss, dims: Sequence[int], weights: Sequence[float] | None = None
     ) -> None:
-        if not isinstance(loss, PairwiseLoss | DistillClipLoss | GistLoss | NTXentLoss):
+        if not isinstance(loss, PairwiseLoss | DistillClipLoss | GistLoss):
             raise ValueError(
                 "loss must be a ClipLoss, SigLipLoss, RetrievalLoss, GistLoss, DistillClipLoss or "
                 f"NTXentLoss; got {type(loss).__name__}."
@@ -52,6 +57,7 @@ class MatryoshkaLoss(Loss):
         super().__init__(loss.options)
         self.loss: Any = loss
         self.positional, self.shared = loss.positional, loss.shared
+        self.more_features = loss.more_features
         self.dims = tuple(whole("each of dims", dim, 1) for dim in dims)
         weights = [1.0] * len(self.dims) if weights is None else weights
         self.weights = tuple(number("each of weights", weight) for weight in weights)
@@ -64,7 +70,7 @@ class MatryoshkaLoss(Loss):
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         has_hooks = self.loss._forward_hooks or self.loss._forward_pre_hooks
-        if has_hooks or overrides_forward(self.loss) or not self.loss.is_fused:
+        if has_hooks or overrides_forward(self.loss) or not isinstance(self.loss, PairwiseLoss):
             return self._forward_by_prefix(*args, **kwargs)
         # All prefixes share one handshake and one exchange.
         return self.loss.run(Call(self, self._prefixes()), *args, **kwargs)
@@ -86,16 +92,23 @@ class MatryoshkaLoss(Loss):
 
     def _forward_by_prefix(self, *args: Any, **kwargs: Any) -> Tensor:
         """A formula, or a user's `forward` or hooks, sees each prefix as plain features."""
-        names, inputs = self.positional[:2], Inputs()
-        sides = [*args[:2], *(kwargs.pop(name, None) for name in names[len(args) :])]
-        try:
-            a, b = map(self._prefixes().normalized, map(inputs.matrix, names, sides))
-        except ValueError as error:
-            refuse("MatryoshkaLoss", error, self.options.group, self.options.handshake)
+        announce(self)
+        names, inputs, cut = self.positional[:2], Inputs(), self._prefixes().normalized
+        with before_call("MatryoshkaLoss", self.options):
+            sides = [*args[:2], *(kwargs.pop(name, None) for name in names[len(args) :])]
+            a, b = map(cut, map(inputs.matrix, names, sides))
+            more = {
+                name: cut(x if isinstance(x, Tensor) else torch.stack(list(x), 1))
+                for name, x in kwargs.items()
+                if name in self.more_features and x is not None and len(x)
+            }
         values, self.stats = [], {}
-        for dim, *pair in zip(self.dims, a, b, strict=True):
+        for k, dim in enumerate(self.dims):
+            keywords = kwargs | {name: x[k] for name, x in more.items()}
             with also_agreeing({"dims": self.dims, "weights": self.weights}):
-                values.append(self.loss(*pair, *args[2:], **kwargs))
-            stats = {"loss": values[-1].detach(), **self.loss.stats} if self.options.stats else {}
+                values.append(self.loss(a[k], b[k], *args[2:], **keywords))
+            stats = (
+                {"loss": values[-1].detach(), **self.loss.stats} if self.options["stats"] else {}
+            )
             self.stats |= {f"{name}/{dim}": x for name, x in stats.items()}
         return torch.stack([w * x for w, x in zip(self.weights, values, strict=True)]).sum()

@@ -1,28 +1,46 @@
 """InfoNCE for retrieval, with hard negatives, masks and distillation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, Shard, never_compiled
+from mpcl.comm import Shard, never_compiled
 from mpcl.kernels import CrossEntropy, Runs
-from mpcl.losses.common.base import Arguments
+from mpcl.losses.common.base import Arguments, Options, number, one_of
 from mpcl.losses.common.call import Call, Share
-from mpcl.losses.common.formula import refuse_triton, solve
-from mpcl.losses.common.inputs import Inputs
-from mpcl.losses.common.logits import Logits, Product
-from mpcl.losses.common.masks import Ids
-from mpcl.losses.common.options import Folder, Options, number, one_of
-from mpcl.losses.common.pairwise import PairwiseLoss
-from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
-from mpcl.losses.common.stats import logit_stats
-from mpcl.losses.retrieval_directions import Directions, RetrievalBatch
+from mpcl.losses.common.fused import PairwiseLoss
+from mpcl.losses.common.inputs import Features, Inputs, Scalar
+from mpcl.losses.common.logits import Ids, Logits, Product, logit_stats
+from mpcl.losses.common.run_lengths import checked_runs, in_runs, with_joinable_counts
+
+DIRECTIONS = ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")
+HARDNESS_MODES = (None, "in_batch_negatives", "hard_negatives", "all_negatives")
+_SETTINGS = (
+    "all_pairs",
+    "margin",
+    "distill_weight",
+    "directions",
+    "partition_mode",
+    "hardness_mode",
+    "hardness_strength",
+)
 
 
-class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
+class _Batch(NamedTuple):
+    queries: Features
+    passages: Features
+    scale: Scalar
+    query_ids: Tensor | None
+    passage_ids: Tensor | None
+    teacher_scores: Tensor | None
+    runs: Runs
+
+
+class RetrievalLoss(PairwiseLoss[_Batch]):
     """Each query against every passage of every rank (Wang et al., 2022, arXiv:2207.02578).
 
     A query owns a run of passages: its positive, then its hard negatives. With
@@ -52,19 +70,21 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
     The other options are common to the losses: see docs/losses.md.
 
     Shapes:
-        queries: [Q, width]. passages: [P, width], run by run. Ranks may differ in Q and P.
+        queries: [Q, width]. Ranks may differ in Q.
+        passages: [Q, width], the positives; or without `negatives`, [P, width], run by run.
+        negatives: [Q, k, width], or a list of k [Q, width]. What is [P] below is then [Q, 1 + k].
         logit_scale: a number or a one-element tensor, already exponentiated.
         passage_counts: Q run lengths, as a list or a tensor. By default the runs are equal.
         query_ids: int64 [Q]. passage_ids: int64 [P]. teacher_scores: [P]. Each is optional.
 
     Example:
-        >>> passages = torch.eye(3)  # the first query has a hard negative, the second has none
-        >>> loss = RetrievalLoss()(passages[[0, 2]], passages, 1.0, passage_counts=[2, 1])
-        >>> round(loss.item(), 4)  # log(1 + 2/e)
-        0.5514
+        >>> x = torch.eye(4)
+        >>> round(RetrievalLoss()(x[:2], x[:2], 1.0, negatives=[x[2:]]).item(), 4)  # log(1 + 3/e)
+        0.7437
     """
 
     positional = ("queries", "passages", "logit_scale")
+    more_features = ("negatives",)
     once_remedy = "Give passage_counts with the passages, unless each query has one passage."
 
     def __init__(
@@ -77,39 +97,36 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
         partition_mode: str = "joint",
         hardness_mode: str | None = None,
         hardness_strength: float = 0.0,
-        group: GroupLike = None,
-        exchange: str = "auto",
-        grad_reduction: str = "mean",
-        backend: str = "auto",
-        handshake: bool = True,
-        timeout: float = DEFAULT_TIMEOUT,
-        on_nonfinite: str = "propagate",
-        dump_dir: Folder = None,
-        stats: bool | str = False,
+        **options: Unpack[Options],
     ) -> None:
-        options = Options(
-            group=group,
-            exchange=exchange,
-            grad_reduction=grad_reduction,
-            backend=backend,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-            stats=stats,
-        )
         super().__init__(options)
         self.all_pairs = bool(one_of("all_pairs", all_pairs, (True, False)))
         self.margin = None if margin is None else number("margin", margin)
         self.distill_weight = number("distill_weight", distill_weight, 0)
-        self.recipe = Directions(directions, partition_mode, hardness_mode, hardness_strength)
-        if not self.is_fused:
-            refuse_triton(options, "RetrievalLoss with directions or hardness")
-            if self.all_pairs:
-                raise ValueError(
-                    "all_pairs is SimLM's formula, and excludes directions and hardness. "
-                    "Use one or the other."
-                )
+        if not isinstance(directions, tuple | list | set) or "query_to_doc" not in directions:
+            raise ValueError(
+                'directions must be a tuple that holds "query_to_doc", which has the positive; '
+                f"got {directions!r}."
+            )
+        given = {one_of("each of directions", x, DIRECTIONS) for x in directions}
+        self.directions = tuple(x for x in DIRECTIONS if x in given)
+        self.partition_mode = one_of("partition_mode", partition_mode, ("joint", "per_direction"))
+        self.hardness_mode = one_of("hardness_mode", hardness_mode, HARDNESS_MODES)
+        self.hardness_strength = number("hardness_strength", hardness_strength, 0)
+        if hardness_strength and not hardness_mode:
+            raise ValueError(
+                "hardness_strength needs a hardness_mode, which says where it applies."
+            )
+        if partition_mode != "joint" and given & {"query_to_query", "doc_to_doc"}:
+            raise ValueError(
+                'partition_mode="per_direction" needs the positive in every direction, which '
+                '"query_to_query" and "doc_to_doc" lack. Use partition_mode="joint".'
+            )
+        if all_pairs and (len(given) > 1 or hardness_strength):
+            raise ValueError(
+                "all_pairs is SimLM's formula, and excludes directions and hardness. "
+                "Use one or the other."
+            )
 
     @never_compiled
     def forward(
@@ -118,6 +135,7 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
         passages: Tensor,
         logit_scale: Tensor | float,
         *,
+        negatives: Tensor | Sequence[Tensor] | None = None,
         passage_counts: Tensor | Sequence[int] | None = None,
         query_ids: Tensor | None = None,
         passage_ids: Tensor | None = None,
@@ -128,6 +146,7 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
             queries,
             passages,
             logit_scale,
+            negatives=negatives,
             passage_counts=passage_counts,
             query_ids=query_ids,
             passage_ids=passage_ids,
@@ -137,42 +156,56 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         return super().merge(with_joinable_counts(microbatches))
 
-    @property
-    def is_fused(self) -> bool:
-        return self.recipe.is_plain
-
     def rows_stand_alone(self) -> bool:
-        return self.is_fused and not self.all_pairs
+        return len(self.directions) == 1 and not self.all_pairs
 
-    def run(self, call: Call, *args: Any, **kwargs: Any) -> Tensor:
-        if self.is_fused:
-            return super().run(call, *args, **kwargs)
-        batch = self._open(call, *args, **kwargs)
-        return solve(
-            call, lambda x: self.recipe.formula(x, batch, self.margin, self.distill_weight)
-        )
-
-    def _compute(self, logits: Logits, batch: RetrievalBatch) -> Share:
+    def _compute(self, logits: Logits, batch: _Batch) -> Share:
         runs, own = logits.runs, logits.own_columns
         # The labels are each query's own run. Its hard negatives count whatever the margin.
-        run_logits, row_lse, _, sums = logits.logsumexp()
-        counted, is_negative = run_logits, ~runs.is_first if self.options.stats else None
+        run_logits, row_lse, apart_lse, sums = logits.logsumexp()
+        run_logits, weighted = self._with_hardness(logits, run_logits)
+        counted, is_negative = weighted, ~runs.is_first if self.options["stats"] else None
         if batch.passage_ids is not None:
-            counted, is_negative = _without_copies(run_logits, runs, batch.passage_ids[own])
-        entropy = logits.cross_entropy(counted, row_lse)
+            counted, is_negative = _without_copies(weighted, runs, batch.passage_ids[own])
+        if "doc_to_query" in self.directions and not logits.extra_apart:
+            # The positive stands twice in the denominator.
+            entropy = logits.cross_entropy(
+                torch.where(runs.is_first, counted + math.log(2), counted), row_lse
+            )
+            entropy = entropy._replace(loss=entropy.loss + math.log(2))
+        else:
+            entropy = logits.cross_entropy(counted, row_lse)
+        softmaxes, second = 1 + logits.extra_apart, None
+        if logits.extra_apart:  # both softmaxes have the same positive
+            second = logits.cross_entropy(
+                runs.first(run_logits).contiguous(), apart_lse, logits.extra[0].runs
+            )
+            entropy.label_grad.index_add_(1, runs.starts, second.label_grad)
+            entropy.loss.add_(second.loss)
         if batch.teacher_scores is not None:
-            teacher = batch.teacher_scores[own]
-            entropy = _with_distillation(entropy, run_logits, teacher, runs, self.distill_weight)
-        logits.softmax_backward(entropy.label_grad, entropy.softmax)
+            teacher, weight = batch.teacher_scores[own], softmaxes * self.distill_weight
+            entropy = _with_distillation(entropy, run_logits, teacher, runs, weight)
+        logits.softmax_backward(entropy.label_grad, entropy.softmax, second and second.softmax)
 
-        stats = logit_stats(logits, run_logits, sums, is_negative)
-        share = logits.to_share(entropy.loss.sum(1), batch.queries.counts.total, stats)
-        if self.all_pairs and batch.passages in share.grads:
-            positives_grad = share.grads.pop(logits.extra[0].a)
-            share.grads[batch.passages].index_add_(0, runs.starts, positives_grad)
+        stats = logit_stats(logits, weighted, sums, is_negative)
+        share = logits.to_share(entropy.loss.sum(1), softmaxes * batch.queries.counts.total, stats)
+        for positives in (
+            share.grads.keys() - {batch.queries, batch.passages} if logits.extra else ()
+        ):
+            share.grads[batch.passages].index_add_(0, runs.starts, share.grads.pop(positives))
         return share
 
-    def _logits(self, call: Call, batch: RetrievalBatch) -> Logits:
+    def _with_hardness(self, logits: Logits, run_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The runs' own logits, without the hard negatives' penalty and with it."""
+        if not self.hardness_strength:
+            return run_logits, run_logits
+        penalty = self.hardness_strength * logits.label_dots()
+        plain = run_logits - penalty if logits.hardness else run_logits
+        if self.hardness_mode == "in_batch_negatives":
+            return plain, plain
+        return plain, torch.where(logits.runs.is_first, plain, plain + penalty)
+
+    def _logits(self, call: Call, batch: _Batch) -> Logits:
         queries, passages, runs, ids = batch.queries, batch.passages, batch.runs, []
         if batch.passage_ids is not None:
             ids.append(
@@ -182,15 +215,39 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
             # Another query with this one's id has its positive masked, but not its hard negatives.
             of_passages = (runs.spread(batch.query_ids), runs.is_first)
             ids.append(Ids(batch.query_ids, *(Shard(x, passages.counts) for x in of_passages)))
+        product = Product(queries, passages, runs, ids)
         return Logits(
             call,
-            Product(queries, passages, ids),
-            runs,
+            product,
             batch.scale,
             drop_matches=True,
             margin=self.margin,
-            extra=_all_pairs(batch) if self.all_pairs else (),
+            extra=() if self.rows_stand_alone() else self._further_terms(batch, product),
+            extra_apart=self.partition_mode != "joint" and len(self.directions) > 1,
+            hardness=0.0 if self.hardness_mode == "hard_negatives" else self.hardness_strength,
         )
+
+    def _further_terms(self, batch: _Batch, query_to_doc: Product) -> list[Product]:
+        """Those of a query's denominator beside its passages."""
+        queries, runs = batch.queries, batch.runs
+        rows = runs.first_rows(batch.passages.rows)
+        positives = replace(batch.passages, rows=rows, counts=queries.counts, source=None)
+        diagonal = Runs(runs.rows, runs.rows, runs.device)
+
+        def as_ids(x: Tensor | None) -> list[Ids]:
+            return [] if x is None else [Ids(x, Shard(x, queries.counts))]
+
+        same_query = as_ids(batch.query_ids)
+        terms = {
+            "doc_to_query": Product(positives, queries, diagonal, same_query),
+            "query_to_query": Product(queries, queries, diagonal, same_query),
+            "doc_to_doc": query_to_doc._replace(a=positives),
+        }
+        if not self.all_pairs:
+            return [terms[direction] for direction in self.directions[1:]]
+        same_positive = as_ids(None if batch.passage_ids is None else runs.first(batch.passage_ids))
+        terms["doc_to_doc"] = Product(positives, positives, diagonal, same_query + same_positive)
+        return list(terms.values())
 
     def _check(
         self,
@@ -199,15 +256,26 @@ class RetrievalLoss(PairwiseLoss[RetrievalBatch]):
         passages: Any,
         logit_scale: Any,
         *,
+        negatives: Any = None,
         passage_counts: Any = None,
         query_ids: Any = None,
         passage_ids: Any = None,
         teacher_scores: Any = None,
-    ) -> RetrievalBatch:
-        for name in ("all_pairs", "margin", "distill_weight", "recipe"):
+    ) -> _Batch:
+        for name in _SETTINGS:
             inputs.settings[name] = getattr(self, name)
+        if negatives is not None:
+            passages, passage_ids, teacher_scores = in_runs(
+                inputs,
+                queries,
+                passages,
+                negatives,
+                passage_counts,
+                passage_ids=passage_ids,
+                teacher_scores=teacher_scores,
+            )
         queries, passages = inputs.features(queries=queries, passages=passages)
-        return RetrievalBatch(
+        return _Batch(
             queries,
             passages,
             inputs.scalar("logit_scale", logit_scale),
@@ -239,21 +307,3 @@ def _with_distillation(
         loss=entropy.loss + weight * runs.sum(teacher.exp() * (teacher - student)),
         label_grad=entropy.label_grad + weight * (student.exp() - teacher.exp()),
     )
-
-
-def _all_pairs(batch: RetrievalBatch) -> list[Product]:
-    """SimLM's further terms of a query's denominator."""
-    queries, runs = batch.queries, batch.runs
-    rows = runs.first_rows(batch.passages.rows)
-    positives = replace(batch.passages, rows=rows, counts=queries.counts, source=None)
-
-    def as_ids(x: Tensor | None) -> list[Ids]:
-        return [] if x is None else [Ids(x, Shard(x, queries.counts))]
-
-    same_query = as_ids(batch.query_ids)
-    same_positive = as_ids(None if batch.passage_ids is None else runs.first(batch.passage_ids))
-    return [
-        Product(positives, queries, same_query),
-        Product(queries, queries, same_query),
-        Product(positives, positives, same_query + same_positive),
-    ]

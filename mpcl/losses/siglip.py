@@ -1,16 +1,15 @@
 """SigLIP's pairwise sigmoid loss."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, never_compiled
+from mpcl.comm import never_compiled
+from mpcl.losses.common.base import Options
 from mpcl.losses.common.call import Call, Share
+from mpcl.losses.common.fused import PairedLoss, Pairs
 from mpcl.losses.common.inputs import Inputs
-from mpcl.losses.common.logits import Logits
-from mpcl.losses.common.options import Folder, Options
-from mpcl.losses.common.pairs import PairedLoss, Pairs
-from mpcl.losses.common.stats import logit_stats
+from mpcl.losses.common.logits import Logits, logit_stats
 
 
 class SigLipLoss(PairedLoss):
@@ -46,27 +45,8 @@ class SigLipLoss(PairedLoss):
         self,
         *,
         duplicates: str = "positive",
-        group: GroupLike = None,
-        exchange: str = "auto",
-        grad_reduction: str = "mean",
-        backend: str = "auto",
-        handshake: bool = True,
-        timeout: float = DEFAULT_TIMEOUT,
-        on_nonfinite: str = "propagate",
-        dump_dir: Folder = None,
-        stats: bool | str = False,
+        **options: Unpack[Options],
     ) -> None:
-        options = Options(
-            group=group,
-            exchange=exchange,
-            grad_reduction=grad_reduction,
-            backend=backend,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-            stats=stats,
-        )
         super().__init__(options, duplicates)
 
     @never_compiled

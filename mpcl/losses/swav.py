@@ -1,21 +1,163 @@
-"""SwAV, as a module with a queue and a step count, and as a function without state."""
+"""SwAV, as a module with a queue and a step count, and as a function without state.
 
+Shapes: C crops, A assignment crops, B rows on this rank, K prototypes in a head.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mpcl.comm import DEFAULT_TIMEOUT, GroupLike, RowCounts, gather_rows, never_compiled
-from mpcl.losses.common.call import Call, refuse
-from mpcl.losses.common.inputs import FLOAT_DTYPES, Features, Inputs, describe
-from mpcl.losses.common.options import Folder, Options, one_of, whole
-from mpcl.losses.common.swapped import SwappedPrediction, per_head
+from mpcl.comm import RowCounts, gather_rows, never_compiled
+from mpcl.kernels import large_empty, swapped_cross_entropy
+from mpcl.losses.common.base import Arguments, Loss, Options, one_of, positive, whole
+from mpcl.losses.common.call import Call, Share, before_call
+from mpcl.losses.common.inputs import FLOAT_DTYPES, Features, Inputs, describe, nan_unless_finite
+from mpcl.losses.queue import QueueState
+from mpcl.losses.sinkhorn import balanced
 
-STATE_FORMAT = 1
+
+def _per_head(name: str, value: Any) -> dict[str, Any]:
+    """An argument that is a tensor or a list of them, under the names that messages use."""
+    if isinstance(value, list | tuple | nn.ParameterList):
+        return {f"{name}[{head}]": x for head, x in enumerate(value)}
+    return {name: value}
 
 
-class SwAVLoss(SwappedPrediction):
+class _SwappedPrediction(Loss):
+    """What the module and the function share."""
+
+    positional = ("scores",)
+    constant = ("prototypes",)
+    lacks = ("exchange", "backend")
+
+    def __init__(
+        self,
+        options: Options,
+        num_crops: int,
+        crops_for_assign: Sequence[int],
+        temperature: float,
+        epsilon: float,
+        sinkhorn_iters: int,
+    ) -> None:
+        super().__init__(options)
+        self.num_crops = whole("num_crops", num_crops, 2)
+        crops = tuple(crops_for_assign) if isinstance(crops_for_assign, Sequence) else ()
+        self.crops_for_assign = tuple(whole("each of crops_for_assign", c, 0) for c in crops)
+        if not crops or len(set(crops)) < len(crops) or max(crops) >= num_crops:
+            raise ValueError(
+                f"crops_for_assign must list distinct crops from 0 to {num_crops - 1}; "
+                f"got {crops_for_assign!r}."
+            )
+        self.temperature = positive("temperature", temperature)
+        self.epsilon = positive("epsilon", epsilon)
+        self.sinkhorn_iters = whole("sinkhorn_iters", sinkhorn_iters, 0)
+
+    def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
+        for arguments in microbatches:
+            if "scores" in arguments:
+                self._check_scores(Inputs(), arguments["scores"])
+        return super().merge(microbatches)
+
+    def _join_rows(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([self._by_crop(part) for part in parts], dim=1).flatten(0, 1)
+
+    def _check_scores(self, inputs: Inputs, scores: Any) -> dict[str, Features]:
+        """Each head's scores, by name. The first's `counts` will be those of all ranks."""
+        heads = _per_head("scores", scores)
+        if not heads:
+            raise ValueError("scores is an empty list. Pass a tensor, or one for each head.")
+        rows = len(inputs.matrix(*next(iter(heads.items())))) // self.num_crops
+        for name, x in heads.items():
+            if len(inputs.matrix(name, x)) != rows * self.num_crops:
+                raise ValueError(
+                    f"{name} is {describe(x)}. Every head must have the same number of rows "
+                    f"for each of the {self.num_crops} crops, stacked crop by crop."
+                )
+            inputs.tensors[name] = x.detach()
+        inputs.settle_dtype(list(heads.values()))
+        inputs.settings["the prototypes per head"] = [x.shape[1] for x in heads.values()]
+        for name in ("num_crops", "crops_for_assign", "temperature", "epsilon", "sinkhorn_iters"):
+            inputs.settings[name] = getattr(self, name)
+        checked = {name: Features.of(x, x.dtype) for name, x in heads.items()}
+        inputs.sharded["scores"] = next(iter(checked.values()))
+        return checked
+
+    def _row_counts(self, heads: Mapping[str, Features]) -> RowCounts:
+        """B on each rank."""
+        return RowCounts([n // self.num_crops for n in next(iter(heads.values())).counts.per_rank])
+
+    def _by_crop(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (self.num_crops, len(rows) // self.num_crops))
+
+    def _assignment_crops(self, scores: Tensor, dtype: torch.dtype) -> Tensor:
+        crops = large_empty(scores, scores[: len(self.crops_for_assign)].shape, dtype)
+        for slot, crop in zip(crops, self.crops_for_assign, strict=True):
+            slot.copy_(scores[crop])
+        return crops
+
+    def _predict(
+        self,
+        call: Call,
+        heads: Mapping[str, Features],
+        queued: Sequence[Tensor] | None,
+        present: Tensor | None,
+        hard: Tensor | bool,
+        sinkhorn_dtype: torch.dtype,
+    ) -> Share:
+        """The loss.
+
+        Args:
+            queued: each head's scores for this rank's share of the queue, [A, queue rows, K].
+            present: bool [queue rows], if only some of them are filled.
+        """
+        counts = self._row_counts(heads)
+        rows = counts.per_rank[call.peers.rank]
+        to_assign = [
+            self._assignment_crops(self._by_crop(head.rows), sinkhorn_dtype)
+            for head in heads.values()
+        ]
+        if queued is not None:
+            to_assign = [torch.cat(both, dim=1) for both in zip(to_assign, queued, strict=True)]
+        if present is not None:
+            present = torch.cat([present.new_ones(rows), present])
+        plans = balanced(call.peers, to_assign, self.epsilon, self.sinkhorn_iters, present)
+        del to_assign
+
+        assigned = len(self.crops_for_assign) * len(heads)
+        count = max(counts.total, 1) * (self.num_crops - 1) * assigned
+        share, entropy = Share(call.zeros(), count, factor=1 / self.temperature), call.zeros()
+        for (name, head), plan in zip(heads.items(), plans, strict=True):
+            scores, assignments = self._by_crop(head.rows), plan[:, :rows]
+            if self.options["stats"]:
+                entropy += torch.special.entr(assignments).sum()
+            if hard is not False:
+                _harden(assignments, call.zeros() + hard)
+            share.dumped[name.replace("scores", "assignments")] = assignments
+            grad = None if head.source is None else large_empty(scores, scores.shape, call.dtype)
+            share.total += swapped_cross_entropy(
+                scores, assignments.to(call.dtype), self.crops_for_assign, self.temperature, grad
+            )
+            if grad is not None:
+                share.grads[head] = grad.flatten(0, 1)
+        # A NaN in the scores reaches the loss by itself. The other inputs must be searched.
+        if others := [x for name, x in call.inputs.tensors.items() if name not in heads]:
+            share.total += nan_unless_finite(*others)
+        if self.options["stats"]:
+            share.stats["assignment_entropy"] = (entropy, rows * assigned)
+        return share
+
+
+def _harden(assignments: Tensor, hard: Tensor) -> None:
+    """Make each row one-hot if `hard` is 1, and leave it if 0, without reading it on the host."""
+    best = assignments.argmax(2, keepdim=True)
+    hard = hard.to(assignments.dtype)
+    assignments.mul_(1 - hard).scatter_(2, best, assignments.gather(2, best) + hard)
+
+
+class SwAVLoss(_SwappedPrediction, QueueState):
     """Swapped assignments between views (Caron et al., 2020, arXiv:2006.09882).
 
     For each assignment crop, Q = exp(scores / epsilon) over all ranks' rows and the queue's. Each
@@ -46,10 +188,7 @@ class SwAVLoss(SwappedPrediction):
         (2.0794, 2.0794)
     """
 
-    format_version: Tensor
     steps: Tensor
-    queued_rows: Tensor
-    queue: Tensor
 
     def __init__(
         self,
@@ -63,34 +202,19 @@ class SwAVLoss(SwappedPrediction):
         queue_length: int = 0,
         queue_start_step: int = 0,
         double_precision: bool = False,
-        group: GroupLike = None,
-        grad_reduction: str = "mean",
-        handshake: bool = True,
-        timeout: float = DEFAULT_TIMEOUT,
-        on_nonfinite: str = "propagate",
-        dump_dir: Folder = None,
-        stats: bool | str = False,
+        **options: Unpack[Options],
     ) -> None:
-        options = Options(
-            group=group,
-            grad_reduction=grad_reduction,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-            stats=stats,
-        )
         super().__init__(options, num_crops, crops_for_assign, temperature, epsilon, sinkhorn_iters)
         self.hard_assignment_steps = whole("hard_assignment_steps", hard_assignment_steps, 0)
         self.queue_length = whole("queue_length", queue_length, 0)
         self.queue_start_step = whole("queue_start_step", queue_start_step, 0)
         self.double_precision = bool(one_of("double_precision", double_precision, (True, False)))
-        # The state stays on the device, so that advancing it takes no host sync.
-        self.register_buffer("format_version", torch.tensor(STATE_FORMAT))
+        self._start_queue(len(self.crops_for_assign), self.queue_length)
         self.register_buffer("steps", torch.tensor(0))
-        self.register_buffer("queued_rows", torch.tensor(0))
-        # Oldest row first. The first embeddings give it its width.
-        self.register_buffer("queue", torch.zeros(len(self.crops_for_assign), queue_length, 0))
+
+    @property
+    def has_state(self) -> bool:
+        return self.queue_length > 0 or self.hard_assignment_steps > 0
 
     @never_compiled
     def forward(
@@ -100,30 +224,35 @@ class SwAVLoss(SwappedPrediction):
         embeddings: Tensor | None = None,
         prototypes: Tensor | Sequence[Tensor] | None = None,
     ) -> Tensor:
-        if self.training and torch._C._current_graph_task_id() != -1:
-            raise RuntimeError(
-                "activation checkpointing ran SwAVLoss again in backward, which would advance its "
-                "step count and queue twice. Call the loss outside the checkpointed function."
-            )
         call = Call(self)
         with call.checking() as inputs:
+            self._refuse_recomputation()
             heads = self._check_scores(inputs, scores)
             checked_prototypes = self._check_queue_inputs(inputs, heads, embeddings, prototypes)
             self._check_state(inputs)
-        with call.computing():
+            # Made now, since after the call's last sum a rank could fail alone.
+            steps, enters = self.steps.clone(), self.steps >= self.queue_start_step
+            advances = torch.empty_like(enters)
+        extended: list[tuple[Tensor, Tensor]] = []
+
+        def work() -> Share:
             dtype = torch.float64 if self.double_precision else call.dtype
             hard = self.steps < self.hard_assignment_steps if self.hard_assignment_steps else False
             queued, present = self._score_queue(call, checked_prototypes, dtype)
             share = self._predict(call, heads, queued, present, hard, dtype)
-        value = call.finish(share)
+            if self.training and embeddings is not None and self.queue_length:
+                crops = self._by_crop(embeddings)
+                own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.dtype)
+                rows = gather_rows(call.peers, own, self._row_counts(heads))
+                extended[:] = self._extended(rows.transpose(0, 1))
+            return share
+
+        value = call.solve(work)
         if self.training:
-            with call.computing():
-                advances = value.isfinite()
-                if self.queue_length:
-                    assert embeddings is not None
-                    enters = advances & (self.steps >= self.queue_start_step)
-                    self._enqueue(call, embeddings, self._row_counts(heads), enters)
-                self.steps = self.steps + advances
+            torch.lt(value.detach(), math.inf, out=advances)  # the loss is never negative
+            self.steps = steps.add_(advances)
+            if extended:
+                self._advance(extended, enters.logical_and_(advances))
         return value
 
     def allocate_queue(self, width: int) -> None:
@@ -148,7 +277,7 @@ class SwAVLoss(SwappedPrediction):
         if embeddings is None or prototypes is None:
             raise ValueError("a queue needs embeddings= and prototypes=. Pass both, or no queue.")
         inputs.matrix("embeddings", embeddings)
-        by_name, scores = per_head("prototypes", prototypes), [x.rows for x in heads.values()]
+        by_name, scores = _per_head("prototypes", prototypes), [x.rows for x in heads.values()]
         if len(by_name) != len(heads):
             raise ValueError(f"pass prototypes for each of {len(heads)} heads, not {len(by_name)}.")
         width = inputs.settings["the width"] = self.queue.shape[2] or embeddings.shape[1]
@@ -177,39 +306,6 @@ class SwAVLoss(SwappedPrediction):
         present = torch.arange(first, last, device=share.device) >= length - self.queued_rows
         return [share @ x.to(dtype).T for x in prototypes], present
 
-    def _enqueue(self, call: Call, embeddings: Tensor, counts: RowCounts, enters: Tensor) -> None:
-        crops = self._by_crop(embeddings)
-        own = torch.stack([crops[crop] for crop in self.crops_for_assign], 1).to(call.dtype)
-        rows = gather_rows(call.peers, own, counts).transpose(0, 1)
-        self.allocate_queue(rows.shape[2])
-        queue = self.queue.to(rows.dtype)
-        self.queue = torch.where(
-            enters, torch.cat([queue, rows], 1)[:, -self.queue_length :], queue
-        )
-        self.queued_rows = (self.queued_rows + enters * rows.shape[1]).clamp(max=self.queue_length)
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        version = int(state_dict.get(f"{prefix}format_version", STATE_FORMAT))
-        if version > STATE_FORMAT:
-            raise ValueError(
-                f"this SwAVLoss state has format {version}, and this mpcl reads up to "
-                f"{STATE_FORMAT}. Upgrade mpcl."
-            )
-        if (queue := state_dict.get(f"{prefix}queue")) is not None:
-            if queue.shape[:2] != self.queue.shape[:2]:
-                raise ValueError(
-                    f"the stored queue has {queue.shape[0]} assignment crops and queue_length="
-                    f"{queue.shape[1]}. Build the SwAVLoss with those settings to load it."
-                )
-            self.queue = torch.empty_like(queue, device=self.queue.device)
-        # Tensors that were made under `inference_mode` cannot be written to outside it.
-        for name, buffer in list(self.named_buffers(recurse=False)):
-            if buffer.is_inference():
-                setattr(self, name, buffer.clone())
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
 
 def swav_loss(
     scores: Tensor,
@@ -221,12 +317,7 @@ def swav_loss(
     sinkhorn_iters: int,
     hard: bool = False,
     queue_scores: Tensor | None = None,
-    group: GroupLike = None,
-    grad_reduction: str = "mean",
-    handshake: bool = True,
-    timeout: float = DEFAULT_TIMEOUT,
-    on_nonfinite: str = "propagate",
-    dump_dir: Folder = None,
+    **options: Unpack[Options],
 ) -> Tensor:
     """`SwAVLoss` (Caron et al., 2020, arXiv:2006.09882) for one head, without state.
 
@@ -242,24 +333,14 @@ def swav_loss(
         >>> round(swav_loss(scores, num_crops=2, crops_for_assign=(0, 1), **settings).item(), 4)
         0.3133
     """
-    try:
-        options = Options(
-            group=group,
-            grad_reduction=grad_reduction,
-            handshake=handshake,
-            timeout=timeout,
-            on_nonfinite=on_nonfinite,
-            dump_dir=dump_dir,
-        )
+    with before_call("swav_loss", options):
         loss = _Stateless(
             options, num_crops, crops_for_assign, temperature, epsilon, sinkhorn_iters
         )
-    except ValueError as error:
-        refuse("swav_loss", error, group, handshake)
     return loss(scores, hard, queue_scores)
 
 
-class _Stateless(SwappedPrediction):
+class _Stateless(_SwappedPrediction):
     @never_compiled
     def forward(self, scores: Any, hard: Any, queue_scores: Any) -> Tensor:
         call = Call(self, name="swav_loss")
@@ -270,12 +351,12 @@ class _Stateless(SwappedPrediction):
             if queue_scores is not None:
                 self._check_queue_scores(queue_scores, scores.shape[1])
                 inputs.tensors["queue_scores"] = queue_scores.detach().to(scores.device)
-        with call.computing():
-            queued = (
-                None if queue_scores is None else [inputs.tensors["queue_scores"].to(call.dtype)]
-            )
-            share = self._predict(call, heads, queued, None, bool(hard), call.dtype)
-        return call.finish(share)
+
+        def work() -> Share:
+            given = [] if queue_scores is None else [inputs.tensors["queue_scores"].to(call.dtype)]
+            return self._predict(call, heads, given or None, None, bool(hard), call.dtype)
+
+        return call.solve(work)
 
     def _check_queue_scores(self, x: Any, prototypes: int) -> None:
         crops = len(self.crops_for_assign)

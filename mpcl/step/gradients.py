@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mpcl.comm import Span, all_sum, neighbour_exchange
 from mpcl.errors import ReplayError
-from mpcl.losses.common.backward import Gradient, with_gradients
 from mpcl.losses.common.base import Scorer
+from mpcl.losses.common.call import Gradient, with_gradients
 from mpcl.step.faults import Faults
 from mpcl.step.objective import Objective, refuse_other_parameters, rowless
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, map_tensors, tensors_of

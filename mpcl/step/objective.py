@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from mpcl.comm import (
     DEFAULT_TIMEOUT,
     GroupLike,
+    Opening,
     Peers,
     Span,
     all_sum,
@@ -22,12 +23,13 @@ from mpcl.comm import (
 )
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError
 from mpcl.losses.clip import image_text_contrastive_loss
-from mpcl.losses.common.base import Loss, Scorer, overrides_forward
+from mpcl.losses.common.base import Loss, Scorer, overrides_forward, watching
 from mpcl.losses.common.inputs import describe
 from mpcl.losses.swav import swav_loss
 from mpcl.step import private
 from mpcl.step.faults import Faults
 from mpcl.step.graph import leaves_behind
+from mpcl.step.loss_state import Advances
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, tensors_of
 from mpcl.step.whole_batch import WholeBatch
 
@@ -71,18 +73,19 @@ class Objective:
         self.is_built_in = self.spec is not None and not isinstance(inner, WholeBatch)
         # Whether the user answers for a function whose value differs between ranks.
         self.is_trusted = isinstance(inner, WholeBatch) and inner.gather is not None
-        self.sums = self._options is not None and self._options.grad_reduction == "sum"
+        self.sums = self._options is not None and self._options["grad_reduction"] == "sum"
         if self.sums and averages:
             raise ValueError(
                 'the loss has grad_reduction="sum", but this engine averages gradients over the '
                 'data-parallel group. Use the default, grad_reduction="mean".'
             )
-        self.timeout = self._options.timeout if self._options else DEFAULT_TIMEOUT
+        self.advances = Advances()
+        self.timeout = self._options["timeout"] if self._options else DEFAULT_TIMEOUT
 
     def peers(self) -> Peers:
         """The ranks whose rows make up the loss's batch."""
         with engine_group(self._group):
-            return resolve(self._options.group if self._options else None, self.timeout)
+            return resolve(self._options["group"] if self._options else None, self.timeout)
 
     def read(self, output: Any) -> Output:
         return Output.of(output, self.spec)
@@ -98,7 +101,7 @@ class Objective:
             name = type(self.spec).__name__ if self.is_built_in else "a function"
             raise ValueError(
                 "`once` needs a loss that scores each row of its first argument without the "
-                "others: SigLipLoss, RetrievalLoss without all_pairs, directions or hardness, or "
+                "others: SigLipLoss, RetrievalLoss without all_pairs or directions, or "
                 f"MatryoshkaLoss on either. Here {name} cannot. Pass all the microbatches "
                 "together, and save their second forward with `keep`."
             )
@@ -126,7 +129,8 @@ class Objective:
         keywords = {**self._omitted(), **arguments}
         by_position = self.spec.positional if self.spec else sorted(filter(_is_index, keywords))
         args = [keywords.pop(name) for name in by_position]
-        value = self.loss(*args, **keywords)
+        with watching(self.advances.note):
+            value = self.loss(*args, **keywords)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise ValueError(f"the loss must return a one-element tensor; got {describe(value)}.")
         if torch.is_grad_enabled() and not (value.requires_grad or self.is_built_in):
@@ -169,7 +173,7 @@ class Objective:
             trusts_ranks: a loss's `handshake=False` holds here too.
         """
         peers, settings = self.peers(), {"what the model returns": given_names(outputs)}
-        shakes_hands = self._options is not None and self._options.handshake
+        shakes_hands = self._options is not None and self._options["handshake"]
         stays_silent = trusts_ranks and self.is_built_in and not shakes_hands
         result = None
         with metered() as traffic, faults.recording(), self.in_group():
@@ -188,12 +192,15 @@ class Objective:
         if stays_silent or (self.is_built_in and (error is None or is_late)):
             return result, {} if peers.size == 1 else None
         # A function can fail on one rank alone, so its ranks meet even when all is well.
+        numbers: Mapping[str, Any] = {}
+        with faults.recording():
+            numbers = {} if error else figures()
         try:
-            return result, faults.share([peers], figures())
+            return result, faults.share([peers], numbers)
         except RankMismatchError as mismatch:
             # We met the others in a handshake of the loss. They now come here too.
             faults.record(mismatch)
-            return result, faults.share([peers], figures())
+            return result, faults.share([peers], numbers)
 
     def in_group(self) -> Any:
         return engine_group(self._group)
@@ -203,9 +210,22 @@ class Objective:
         pairs = [x.arguments[MICROBATCH_LOSS] for x in outputs if MICROBATCH_LOSS in x.arguments]
         if not pairs:
             return value
-        zero = value.new_zeros((), dtype=torch.promote_types(value.dtype, torch.float32))
-        total, count = (_total(column, zero) for column in zip(*pairs, strict=True))
-        sums, ranks = self._sum_over_ranks(torch.stack([total, count]).detach())
+        # A function may have failed on another rank, which would then never join the sum.
+        with (
+            nullcontext()
+            if self.is_built_in
+            else Opening(MICROBATCH_LOSS, self.peers(), value.device)
+        ):
+            dtype = torch.promote_types(value.dtype, torch.float32)
+            try:
+                zero = value.new_zeros((), dtype=dtype)
+                total, count = (_total(column, zero) for column in zip(*pairs, strict=True))
+                own = torch.stack([total, count]).detach()
+            except torch.OutOfMemoryError:
+                if self.is_built_in:
+                    self._sum_over_ranks(value.new_zeros(2, dtype=dtype))
+                raise
+        sums, ranks = self._sum_over_ranks(own)
         # An engine that averages will divide the gradient by the number of ranks.
         total = sums[0] + (1 if self.sums else ranks) * (total - total.detach())
         return value + total / torch.where(sums[1] == 0, 1, sums[1])
@@ -227,12 +247,17 @@ class Objective:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """No graph, and a loss's state stays as it is."""
-        loss = self.loss
-        modules = [m for m in loss.modules() if m.training] if isinstance(loss, nn.Module) else []
-        for module in modules:
-            module.training = False
+        modules: list[nn.Module] = []
+
+        def pause(used: object) -> None:
+            for module in used.modules() if isinstance(used, nn.Module) else ():
+                if module.training:
+                    modules.append(module)
+                    module.training = False
+
+        pause(self.loss)
         try:
-            with torch.no_grad():
+            with torch.no_grad(), watching(pause):
                 yield
         finally:
             for module in modules:

@@ -105,6 +105,10 @@ class Step:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._stack as afterwards:
             afterwards.callback(self._let_go)
+            # A built-in loss sees its own value, on the device.
+            may_not_know = self.objective.advances and not self.objective.is_built_in
+            if kind is not None or (may_not_know and not self.value.isfinite()):
+                self.objective.advances.toggle()
             if kind is None and self.layout.runs_loss:
                 self._cache.publish()
             if kind is None and self.training:

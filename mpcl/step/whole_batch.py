@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.comm import all_gather, engine_group, gather_objects
-from mpcl.losses.common.base import Loss
-from mpcl.losses.common.options import Options
+from mpcl.kernels import HALF_DTYPES, float32_products
+from mpcl.losses.common.base import Loss, Options, watching
+from mpcl.losses.custom import WANTS_FLOAT32
+from mpcl.losses.queue import QueueState
 from mpcl.step import private
-from mpcl.step.output import leaves_of, map_leaves, map_tensors
+from mpcl.step.loss_state import Advances
+from mpcl.step.output import leaves_of, map_leaves, map_tensors, tensors_of
 
 
 def whole_batch(
@@ -51,6 +54,10 @@ def whole_batch(
     return fn if isinstance(fn, Loss) else WholeBatch(fn, tuple(shared), gather)
 
 
+class _AgainInFloat32(BaseException):
+    """No `except Exception` in the user's function must catch it."""
+
+
 class WholeBatch(Loss):
     def __init__(
         self, fn: Callable[..., Tensor], shared: tuple[str, ...], gather: bool | None
@@ -58,6 +65,9 @@ class WholeBatch(Loss):
         # Whatever `fn` does, the step cannot count on a handshake in it.
         super().__init__(Options(handshake=False))
         self.fn, self.shared, self.gather = fn, shared, gather
+        # Those that `fn` has used and does not own, in that order, so that checkpoints hold them.
+        self.queues = nn.ModuleList()
+        self._in_float32 = False
         parameters = self.signature().parameters.values()
         by_position = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.positional = tuple(p.name for p in by_position if p.default is p.empty)
@@ -68,14 +78,63 @@ class WholeBatch(Loss):
             names = (*self.positional, *self.optional, *[""] * len(args))
             args = tuple(map(self._gathered, names, args))
             kwargs = {name: self._gathered(name, kwargs[name]) for name in sorted(kwargs)}
-        with engine_group("local") if self.gather else nullcontext():
-            value = self.fn(*args, **kwargs)
-        self.stats = dict(getattr(self.fn, "stats", {}))
+        losses: dict[Loss, None] = {}
+        advances = Advances()
+
+        def note(used: object) -> None:
+            if used is WANTS_FLOAT32 and not self._in_float32:
+                raise _AgainInFloat32
+            if isinstance(used, QueueState) and used.has_state:
+                self._adopt(used)
+            if isinstance(used, Loss):
+                losses[used] = None
+            advances.note(used)
+
+        with engine_group("local") if self.gather else nullcontext(), watching(note):
+            try:
+                value = self._call(args, kwargs)
+            except _AgainInFloat32:
+                advances.toggle()
+                self._in_float32 = True
+                value = self._call(args, kwargs)
+        self.stats = _named_stats(list(losses)) | getattr(self.fn, "stats", {})
         return value
 
     def signature(self) -> inspect.Signature:
         fn = private.uncompiled(self.fn)
         return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """Two terms whose gradients cancel must both get float32 features, and the same ones."""
+        if not self._in_float32:
+            return self.fn(*args, **kwargs)
+        args, kwargs = map_tensors(
+            lambda x: x.float() if x.dtype in HALF_DTYPES else x, (args, kwargs)
+        )
+        devices = [x.device for x in tensors_of((args, kwargs))]
+        with float32_products(max(devices, key=lambda device: device.type != "cpu")):
+            return self.fn(*args, **kwargs)
+
+    def _adopt(self, queue: QueueState) -> None:
+        if queue in self.modules():
+            return
+        for place, waiting in enumerate(self.queues):
+            if not isinstance(waiting, QueueState):
+                queue.load_state_dict(waiting.state_dict())
+                self.queues[place] = queue
+                return
+        self.queues.append(queue)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """The state of a queue that `fn` has yet to use waits in a bare module."""
+        for key in (key for key in state_dict if key.startswith(f"{prefix}queues.")):
+            *_, place, name = key.split(".")
+            self.queues.extend([nn.Module() for _ in range(len(self.queues), int(place) + 1)])
+            if not isinstance(waiting := self.queues[int(place)], QueueState):
+                waiting.register_buffer(name, torch.empty_like(state_dict[key]))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _gathered(self, name: str, value: Any) -> Any:
         if name in self.shared:
@@ -101,6 +160,19 @@ class WholeBatch(Loss):
             return torch.cat(leaves)
 
         return map_leaves(join, parts[0], name)
+
+
+def _named_stats(losses: Sequence[Loss]) -> dict[str, Tensor]:
+    """Under their own names if one loss has any, and otherwise as "ClipLoss/candidates"."""
+    inner = {module for loss in losses for module in loss.modules() if module is not loss}
+    losses = [loss for loss in losses if loss.stats and loss not in inner]
+    kinds = [type(loss).__name__ for loss in losses]
+    stats: dict[str, Tensor] = {}
+    for place, (kind, loss) in enumerate(zip(kinds, losses, strict=True)):
+        number = f".{kinds[:place].count(kind)}" if kinds.count(kind) > 1 else ""
+        prefix = f"{kind}{number}/" if len(losses) > 1 else ""
+        stats |= {prefix + name: x for name, x in loss.stats.items()}
+    return stats
 
 
 def _is_numbers(x: Any) -> bool:

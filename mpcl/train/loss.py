@@ -3,9 +3,10 @@
 import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import mpcl
+from mpcl.losses.common.base import DEFAULTS
 from mpcl.step import check_options
 from mpcl.train.config import Config
 from mpcl.train.config_file import suggestion
@@ -21,7 +22,7 @@ _LABELS = {
 
 def build_loss(config: Config) -> Any:
     """The loss is left without a group: each engine's adapter gives it the data-parallel one."""
-    kinds: dict[str, type[nn.Module]] = {
+    kinds: dict[str, Any] = {
         "clip": mpcl.ClipLoss,
         "siglip": mpcl.SigLipLoss,
         "retrieval": mpcl.RetrievalLoss,
@@ -29,7 +30,8 @@ def build_loss(config: Config) -> Any:
     }
     kind = kinds[config.loss.name]
     # Any other group or reduction would change the gradient.
-    known = set(inspect.signature(kind).parameters) - {"group", "grad_reduction", "num_crops"}
+    known = {*inspect.signature(kind).parameters, *DEFAULTS} - {"options", "num_crops", *kind.lacks}
+    known -= {"group", "grad_reduction"}
     for name in config.loss.options.keys() - known:
         raise JobError(
             f"loss.options: {kind.__name__} has no option {name!r} to set here"

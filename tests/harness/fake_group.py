@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from mpcl.comm import Peers, wire
-from mpcl.losses.common import base
+from mpcl.losses.common import base, call
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def fake_group(size, rank=0):
         assert all(x.is_meta for x in tensors), f"{name} was given a tensor on the CPU"
         operations.append(name)
 
-    def start_gather(peers, x):
+    def start_gather(peers, x, out=None):
         if x.dtype == torch.float64 and x.is_cpu:  # all ranks' handshakes say the same
             operations.extend(["handshake: copy to the GPU", "handshake", "handshake: read"])
             return x.expand(size, *x.shape), done
@@ -43,7 +43,12 @@ def fake_group(size, rank=0):
             carry("hop", *(x for x, _ in (*sends, *receives)))
         return done
 
+    def is_finite_on_host(value):
+        operations.append("the value: read")
+        return True
+
     with (
+        mock.patch.object(call, "is_finite_on_host", is_finite_on_host),
         mock.patch.object(base, "resolve", lambda *_: Peers(None, rank, size)),
         mock.patch("mpcl.comm.presence.Rendezvous.__init__", lambda *_: None),
         mock.patch.multiple(

@@ -20,7 +20,7 @@ SPLITS = {
 def check_everything(rank, splits, **common):
     for split in splits:
         for batch in every_option(split):
-            for exchange in EXCHANGES[: 1 if batch.loss == "swav_loss" else 3]:
+            for exchange in EXCHANGES[: 1 if batch.loss == "swav_loss" else 4]:
                 for dtype in (torch.float64, torch.float32):
                     batch.check(rank, dtype, exchange=exchange, **common)
 

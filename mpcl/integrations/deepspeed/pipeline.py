@@ -11,6 +11,7 @@ from torch import Tensor
 from mpcl.comm import gather_objects, resolve
 from mpcl.integrations.deepspeed import private
 from mpcl.integrations.deepspeed.engine import (
+    carry_loss_state,
     check_engine,
     clips_unwrapped_gradients,
     layout_of,
@@ -133,6 +134,8 @@ class PipelineLoss:
     def _check(self, engine: PipelineEngine, training: bool) -> None:
         if engine.is_last_stage() and engine.module.loss_fn is not self:
             raise ValueError("pass this PipelineLoss as the PipelineModule's loss_fn.")
+        if engine.is_last_stage():
+            carry_loss_state(engine, self._loss)
         if training:
             check_engine(engine)
             if not self._has_trained and engine.is_last_stage():
@@ -142,14 +145,14 @@ class PipelineLoss:
         loss = self._loss
         if (
             isinstance(loss, SwAVLoss)
-            and (loss.queue_length or loss.hard_assignment_steps)
+            and loss.has_state
             and engine.global_steps > engine.skipped_steps
             and not loss.steps
         ):
             raise ValueError(
-                f"the engine is at step {engine.global_steps} and the SwAVLoss at step 0: a "
-                "pipeline's checkpoint leaves out the loss's state. Save it with client_state="
-                '{"loss": loss.state_dict()}, and load it from what load_checkpoint returns.'
+                f"the engine is at step {engine.global_steps} and the SwAVLoss at step 0. Its "
+                "state comes with the optimizer's, so load that too; or, if you saved it in "
+                "client_state, load it from what load_checkpoint returns."
             )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from mpcl.comm import Span
 from mpcl.integrations.deepspeed import private
 from mpcl.integrations.deepspeed.engine import (
+    carry_loss_state,
     check_engine,
     layout_of,
     log_stats,
@@ -46,7 +47,9 @@ def cached_backward(
     last optimizer step.
     """
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
-    step = run_step(Zero(engine), loss, chunks, once, outputs, **options)
+    zero = Zero(engine)
+    carry_loss_state(engine, loss)
+    step = run_step(zero, loss, chunks, once, outputs, **options)
     log_stats(engine, step.stats)
     return step.value
 

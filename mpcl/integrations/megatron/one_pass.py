@@ -15,6 +15,7 @@ from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.megatron.schedule import logged
 from mpcl.integrations.megatron.training_loop import Buffers, undo_if_rerun
 from mpcl.step import Faults, LossLike, Objective
+from mpcl.step.loss_state import Advances
 from mpcl.step.objective import refuse_other_parameters
 from mpcl.step.output import REPORT
 
@@ -77,7 +78,7 @@ def one_microbatch(
         return value
 
     # `forward_only` leaves grad mode on, so only a backward shows that this is training.
-    state = _State(loss)
+    state = _State(loss, objective.advances)
     with nullcontext() if has_graph else objective.evaluating():
         value, _ = objective.together(faults, outputs, work, trusts_ranks=True)
     state.put_back()
@@ -104,14 +105,17 @@ def one_microbatch(
 class _State:
     """What one call does to a loss's buffers, held back until that call's backward."""
 
-    def __init__(self, loss: object) -> None:
+    def __init__(self, loss: object, queues: Advances) -> None:
         self._loss: nn.Module | None = None
-        if isinstance(loss, nn.Module) and next(loss.buffers(), None) is not None:
+        if isinstance(loss, nn.Module):
             self._loss, self._count = loss, _advances.get(loss, 0)
-            self._buffers = Buffers(loss)
+            self._buffers, self._queues = Buffers(loss), queues
 
     def put_back(self) -> None:
+        if self._loss is not None and next(self._loss.buffers(), None) is None:
+            self._loss = None
         if self._loss is not None:
+            self._queues.toggle()  # which a function may have used for the first time
             before, self._buffers = self._buffers, Buffers(self._loss)
             before.restore(self._loss)
 
@@ -126,11 +130,12 @@ class _State:
             )
         _advances[self._loss] = self._count + 1
         self._buffers.restore(self._loss)
+        self._queues.toggle()
         self._loss = None
 
 
 def _refuse_unknown_group(objective: Objective) -> None:
-    is_named = objective.spec is not None and objective.spec.options.group is not None
+    is_named = objective.spec is not None and objective.spec.options["group"] is not None
     if not is_named and dist.is_initialized() and dist.get_world_size() > 1:
         raise ValueError(
             "the data-parallel group is unknown, as parallel_state is not initialized. Use "

@@ -162,6 +162,12 @@ def may_be_misindexed(parameter: Tensor) -> bool:
     return BEFORE_0_21 and is_sharded and not hasattr(parameter, _HAS_TRUE_INDEX)
 
 
+def checkpoint_functions(module: Any) -> list[Any]:
+    """Of `megatron.training.checkpointing`."""
+    names = "save_checkpoint", "generate_state_dict", "_load_base_checkpoint"
+    return [_read(module, name) for name in names]
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """`patched`, for a name that Megatron must have: nothing would read one that we added."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron.core import pipeline_parallel
 
+from mpcl.integrations.megatron.checkpoints import carrying_state
 from mpcl.integrations.megatron.private import mixed_dtype_optimizer
 from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
 from mpcl.integrations.megatron.training_loop import without_missing_makefile
@@ -26,7 +27,8 @@ def install(
 
     It is for Megatron-LM's `pretrain()` and megatron-bridge, which take no schedule. The function
     is replaced in every module that has imported it, under any name, or does so within the block.
-    A block that ends without the schedule having run warns.
+    Megatron-LM's checkpoints then hold the loss's state. A block that ends without the schedule
+    having run warns.
     """
     schedule = global_batch_schedule(loss, keep=keep, once=once, replay_tolerance=replay_tolerance)
     previous = pipeline_parallel.get_forward_backward_func
@@ -41,13 +43,16 @@ def install(
         # An object may still hold this function after the block.
         return forward_backward if is_open else previous(*args, **kwargs)
 
-    _rebind(previous, get_forward_backward_func)
     try:
-        with without_missing_makefile(), mixed_dtype_optimizer():
+        with (
+            _rebound(previous, get_forward_backward_func),
+            carrying_state(loss, _rebound),
+            without_missing_makefile(),
+            mixed_dtype_optimizer(),
+        ):
             yield
     finally:
         is_open = False
-        _rebind(get_forward_backward_func, previous)
     if not has_run:
         warnings.warn(
             "the block of mpcl's install() ended, and its schedule never ran. If the block "
@@ -57,6 +62,15 @@ def install(
             RuntimeWarning,
             stacklevel=3,
         )
+
+
+@contextmanager
+def _rebound(old: Any, new: Any) -> Iterator[None]:
+    _rebind(old, new)
+    try:
+        yield
+    finally:
+        _rebind(new, old)
 
 
 def _rebind(old: Any, new: Any) -> None:

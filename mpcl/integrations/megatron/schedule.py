@@ -16,8 +16,7 @@ from mpcl.integrations.megatron.buckets import prefetching, reducing_in_order, r
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.message import MegatronMessage
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
-from mpcl.losses.common.base import Loss
-from mpcl.losses.common.options import whole
+from mpcl.losses.common.base import Loss, whole
 from mpcl.step import (
     Counts,
     Keep,

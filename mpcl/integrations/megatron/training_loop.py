@@ -74,6 +74,8 @@ class Buffers:
     def restore(self, loss: nn.Module) -> None:
         for name in dict(loss.named_buffers()).keys() | self._buffers.keys():
             path, _, own = name.rpartition(".")
+            if path not in self._numbers:  # a queue that a function has used since
+                continue
             value = self._buffers.get(name)
             setattr(loss.get_submodule(path), own, None if value is None else value.clone())
         for path, numbers in self._numbers.items():

@@ -1,6 +1,5 @@
 """NeMo 2.7's loss reductions, and the callback that makes the whole batch their negatives."""
 
-import io
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcl.comm import all_gather
+from mpcl.comm import Peers, resolve
 from mpcl.extras import MissingExtraError
 from mpcl.integrations.megatron import global_batch_schedule, mixed_dtype_optimizer
 from mpcl.integrations.megatron.finder import ModelFinder
@@ -16,6 +15,7 @@ from mpcl.integrations.nemo.losses import loss_and_stats
 from mpcl.losses import clip, siglip
 from mpcl.losses.common.base import Loss
 from mpcl.step import Keep, LossLike, Outputs, ReplayTolerance, check_outputs
+from mpcl.step.loss_state import load_saved_state, state_to_save
 
 try:
     from lightning.pytorch import Callback
@@ -117,13 +117,12 @@ class GlobalBatchCallback(Callback):
             step.forward_backward_func = self._forward_backward
 
     def state_dict(self) -> dict[str, Any]:
-        """SwAV's queue and step count. Every rank calls this, as Lightning's checkpoints do."""
-        state = self.loss.state_dict() if isinstance(self.loss, torch.nn.Module) else {}
-        return _from_the_last_stage(state) if state and parallel_state.is_initialized() else state
+        """The loss's state. Every rank calls this, as Lightning's checkpoints do."""
+        replicas, stages = _groups()
+        return state_to_save(self.loss, replicas, stages)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if isinstance(self.loss, torch.nn.Module):
-            self.loss.load_state_dict(state_dict)
+        load_saved_state(self.loss, state_dict, _groups()[0])
 
     def _schedule(self) -> Any:
         return global_batch_schedule(
@@ -142,16 +141,12 @@ class GlobalBatchCallback(Callback):
         return [_as_nemos(x) for x in schedule(forward_step_func=forward_step, **keywords)]
 
 
-def _from_the_last_stage(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _groups() -> tuple[Peers, Peers]:
     """A checkpoint keeps rank 0's callbacks, but only the last stage runs the loss."""
-    group, file = parallel_state.get_pipeline_model_parallel_group(), io.BytesIO()
-    saved = torch.empty(0, dtype=torch.uint8, device="cpu")
-    if group.rank() == group.size() - 1:
-        torch.save(state, file)
-        saved = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
-    received = all_gather(saved.to(torch.cuda.current_device()), group, grad="none")
-    file = io.BytesIO(received.cpu().numpy().tobytes())
-    return torch.load(file, map_location="cpu", weights_only=True)
+    if not parallel_state.is_initialized():
+        return Peers(), Peers()
+    replicas = resolve(parallel_state.get_data_parallel_group)
+    return replicas, resolve(parallel_state.get_pipeline_model_parallel_group)
 
 
 def _as_nemos(stats: Mapping[str, Tensor]) -> dict[str, Tensor]:

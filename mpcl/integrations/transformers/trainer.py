@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
+from mpcl.comm import resolve
 from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.transformers.window import WindowTrainer
 from mpcl.kernels import compute_dtype
@@ -21,6 +22,7 @@ from mpcl.step import (
     check_options,
     check_outputs,
 )
+from mpcl.step.loss_state import load_saved_state, state_to_save
 from mpcl.step.output import Output, copying_outputs
 from mpcl.step.private import own_parameters
 from mpcl.step.sequential import Chunk
@@ -65,7 +67,9 @@ class ContrastiveTrainer(WindowTrainer):
         self.loss, self._outputs, self._spec = loss, check_outputs(outputs), Objective(loss).spec
         self._options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
         parameters = self._spec.signature().parameters.values() if self._spec else ()
-        self._loss_keys = [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+        features = self._spec.more_features if self._spec else ()
+        keywords = (p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+        self._loss_keys = [name for name in keywords if name not in features]
         super().__init__(*args, **kwargs)
         self.refuse_own_loss(Trainer)
         if isinstance(loss, nn.Module):
@@ -131,13 +135,15 @@ class ContrastiveTrainer(WindowTrainer):
     def _save_rng_state(self, output_dir: str) -> None:
         """Every checkpoint that can resume calls this, and every resume `_load_rng_state`."""
         super()._save_rng_state(output_dir)
-        if self.args.should_save and isinstance(self.loss, nn.Module) and self.loss.state_dict():
-            torch.save(self.loss.state_dict(), Path(output_dir, _LOSS_STATE))
+        if (state := state_to_save(self.loss, resolve(None))) and self.args.should_save:
+            torch.save(state, Path(output_dir, _LOSS_STATE))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
-        if checkpoint and isinstance(self.loss, nn.Module) and self.loss.state_dict():
-            self.loss.load_state_dict(torch.load(Path(checkpoint, _LOSS_STATE), "cpu"))
+        has_state = isinstance(self.loss, nn.Module) and self.loss.state_dict()
+        if checkpoint and (has_state or Path(checkpoint, _LOSS_STATE).exists()):
+            state = torch.load(Path(checkpoint, _LOSS_STATE), "cpu")
+            load_saved_state(self.loss, state, resolve(None))
 
 
 def _wide(x: Tensor) -> Tensor:

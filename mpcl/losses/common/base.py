@@ -1,16 +1,101 @@
-"""What the step and the adapters know of a loss."""
+"""What the step and the adapters know of a loss: its options, its arguments and its state."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from numbers import Integral, Real
+from typing import Any, Protocol, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
-from mpcl.comm import Peers, resolve
-from mpcl.losses.common.options import Options
+from mpcl.comm import DEFAULT_TIMEOUT, EXCHANGES, GroupLike, Peers, resolve
+from mpcl.kernels import BACKENDS
 
 Arguments = Mapping[str, Any]
+_watchers: ContextVar[tuple[Callable[[object], None], ...]] = ContextVar(
+    "mpcl_watchers", default=()
+)
+
+
+class Options(TypedDict, total=False):
+    """The options that all losses share. See docs/losses.md for what each means."""
+
+    group: GroupLike
+    exchange: str
+    grad_reduction: str
+    backend: str
+    handshake: bool
+    timeout: float
+    on_nonfinite: str
+    dump_dir: str | os.PathLike[str] | None
+    stats: bool | str
+
+
+# The first of each is its default.
+_CHOICES: dict[str, Sequence[object]] = {
+    "exchange": EXCHANGES,
+    "grad_reduction": ("mean", "sum"),
+    "backend": BACKENDS,
+    "handshake": (True, False),
+    "on_nonfinite": ("propagate", "raise"),
+    "stats": (False, True, "all"),
+}
+DEFAULTS = {"group": None, "timeout": DEFAULT_TIMEOUT, "dump_dir": None} | {
+    name: choices[0] for name, choices in _CHOICES.items()
+}
+
+
+class _Checked(dict[str, Any]):
+    def __deepcopy__(self, memo: Any) -> "_Checked":
+        # Lets a model that holds a loss be copied, though a process group cannot be.
+        return self
+
+
+def checked(given: Mapping[str, Any]) -> Options:
+    options = _Checked({**DEFAULTS, **given})
+    for name, choices in _CHOICES.items():
+        one_of(name, options[name], choices)
+    positive("timeout", options["timeout"])
+    if isinstance(options["group"], str):
+        one_of("group, as a string,", options["group"], ("local",))
+    if not isinstance(folder := options["dump_dir"], str | os.PathLike | None):
+        raise ValueError(f"dump_dir must be a path or None; got {folder!r}.")
+    if not options["handshake"] and (options["on_nonfinite"] == "raise" or folder is not None):
+        raise ValueError(
+            'handshake=False excludes on_nonfinite="raise" and dump_dir, which must read '
+            "the device's values on the host. Drop one or the other."
+        )
+    return cast(Options, options)
+
+
+def one_of(name: str, value: Any, choices: Sequence[object]) -> Any:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
+    return value
+
+
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    if not isinstance(value, Real) or not math.isfinite(value):
+        raise ValueError(f"{name} must be a finite number; got {value!r}.")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be from {low:g} to {high:g}; got {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if number(name, value) <= 0:
+        raise ValueError(f"{name} must be greater than 0; got {value!r}.")
+    return float(value)
+
+
+def whole(name: str, value: Any, low: int) -> int:
+    if not isinstance(value, Integral) or int(value) < low:
+        raise ValueError(f"{name} must be an integer of at least {low}; got {value!r}.")
+    return int(value)
 
 
 class Scorer(Protocol):
@@ -33,14 +118,21 @@ class Loss(nn.Module):
     # Arguments without rows: averaged over the microbatches, or taken from the first.
     shared: tuple[str, ...] = ("logit_scale", "logit_bias")
     constant: tuple[str, ...] = ()
+    # Keyword arguments that hold more of the second argument's features.
+    more_features: tuple[str, ...] = ()
+    # Those of `Options` that mean nothing to this loss.
+    lacks: tuple[str, ...] = ()
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self.options = options
+        for name in options:
+            if name not in DEFAULTS or name in self.lacks:
+                raise TypeError(f"{type(self).__name__} has no option {name!r}.")
+        self.options = checked(options)
         self.stats: dict[str, Tensor] = {}
 
     def peers(self) -> Peers:
-        return resolve(self.options.group, self.options.timeout)
+        return resolve(self.options["group"], self.options["timeout"])
 
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.forward)
@@ -51,12 +143,12 @@ class Loss(nn.Module):
         return {n: self._merge(n, [x[n] for x in microbatches if n in x]) for n in names}
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
-        return torch.cat(list(parts))
+        if isinstance(parts[0], list | tuple):
+            return [self._merge(name, item) for item in zip(*parts, strict=True)]
+        return self._join_rows(parts)
 
-    @property
-    def is_fused(self) -> bool:
-        """Whether it runs on `Logits`, which takes all of Matryoshka's prefixes in one call."""
-        return False
+    def _join_rows(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts))
 
     def rows_stand_alone(self) -> bool:
         """Whether each row of the first argument can be scored without the others."""
@@ -65,6 +157,21 @@ class Loss(nn.Module):
     def scorer(self, others: Arguments) -> Scorer:
         """Open a call on every argument but the first, if `rows_stand_alone`. All ranks call it."""
         raise NotImplementedError
+
+
+@contextmanager
+def watching(watcher: Callable[[object], None]) -> Iterator[None]:
+    """`watcher` is given each loss and queue that the block uses, before it does anything."""
+    token = _watchers.set((*_watchers.get(), watcher))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
+
+
+def announce(used: object) -> None:
+    for watcher in reversed(_watchers.get()):
+        watcher(used)
 
 
 def overrides_forward(loss: nn.Module) -> bool:

@@ -3,31 +3,43 @@
     call = Call(loss)
     with call.checking() as inputs:
         ...
-    with call.computing():
-        share = ...
-    return call.finish(share)
+    return call.solve(lambda: this rank's Share)
 
-Nothing raises before the handshake, or the other ranks would wait for this one. Every later branch
-follows from what the handshake told all ranks, so all take the same path.
+An error in either part is raised on every rank. Every branch that communicates follows from what
+the handshake told all ranks, so all take the same path. Backward is one multiplication.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import GroupLike, Peers, RowCounts, all_sum, disagreement, handshake, resolve
+from mpcl.comm import (
+    Opening,
+    Peers,
+    all_sum,
+    disagreement,
+    handshake,
+    raise_any_error,
+    resolve,
+    taking_part,
+)
 from mpcl.errors import RankMismatchError
 from mpcl.kernels import compute_dtype, full_precision
-from mpcl.losses.common.backward import Gradient, with_gradients
-from mpcl.losses.common.base import Loss
-from mpcl.losses.common.inputs import Features, Inputs, Scalar
-from mpcl.losses.common.nonfinite import nan_unless_finite, report_nonfinite
-from mpcl.losses.common.prefixes import Prefixes
+from mpcl.losses.common.base import Loss, Options, announce
+from mpcl.losses.common.inputs import (
+    Features,
+    Inputs,
+    Prefixes,
+    Scalar,
+    check_device,
+    nan_unless_finite,
+)
+from mpcl.losses.common.nonfinite import report_nonfinite
 
 # A scale that was averaged over another number of microbatches may differ in its last bits.
 _EQUAL_VALUE_TOLERANCE = 1e-5
@@ -51,34 +63,57 @@ class Share:
     # Saved with the inputs under `dump_dir`.
     dumped: dict[str, Tensor] = field(default_factory=dict)
 
+    def add(self, more: "Share") -> None:
+        """Add the share of some more rows, but for their gradient."""
+        self.total = self.total + more.total
+        for scalar, grad in more.scalar_grads.items():
+            self.scalar_grads[scalar] = self.scalar_grads[scalar] + grad
+        for name, (value, count) in more.stats.items():
+            self.stats[name] = self.stats[name][0] + value, self.stats[name][1] + count
+
 
 class Call:
     """One call of `loss`, on all the ranks of its group."""
 
     def __init__(self, loss: Loss, prefixes: Prefixes | None = None, name: str = "") -> None:
-        self.name, self.options, self.peers = (
-            name or type(loss).__name__,
-            loss.options,
-            loss.peers(),
+        announce(loss)
+        self.name, self.options = name or type(loss).__name__, loss.options
+        self.peers, self.inputs, self._loss = loss.peers(), Inputs(prefixes), loss
+        self.exchange = self.options["exchange"]
+        # The ranks that compare notes: under `handshake=False` this one alone.
+        self._listeners = (
+            self.peers if self.options["handshake"] else Peers(ledger=self.peers.ledger)
         )
-        self.inputs, self._loss = Inputs(prefixes), loss
-        self.exchange = self.options.exchange
         self._has_nonfinite_input = False
 
     @contextmanager
     def checking(self) -> Iterator[Inputs]:
-        """Ends with the handshake. A ValueError within the block is raised on every rank."""
-        problem = None
-        try:
-            yield self.inputs
-            self._check_device()
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            peers = self.peers if self.options.handshake else Peers()
-            handshake(peers, self.name, problem=problem, device=self.inputs.device)
-        with torch.no_grad():
-            self._shake_hands()
+        """Ends with the handshake, which completes the inputs with what all ranks hold."""
+        inputs = self.inputs
+        with Opening(self.name, self._listeners) as opening:
+            try:
+                yield inputs
+            finally:
+                opening.device = inputs.device
+            check_device(*next(iter(inputs.tensors.items())), self.peers)
+            learnable: list[Features | Scalar] = [*inputs.sharded.values(), *inputs.scalars]
+            opening.numbers = {name: len(x.rows) for name, x in inputs.sharded.items()}
+            opening.numbers["learns"] = sum(x.learns << bit for bit, x in enumerate(learnable))
+            opening.numbers |= inputs.sizes
+            if self.options["handshake"]:
+                self._add_checks(opening)
+        table = opening.table
+        if self.options["handshake"]:
+            self._read_checks(table)
+        else:
+            table = opening.table = {name: x * self.peers.size for name, x in table.items()}
+            for message, is_wrong in inputs.deferred_checks.items():
+                torch._assert_async(~is_wrong, f"{self.name}: {message}")
+        inputs.sizes = {name: int(max(table[name])) for name in inputs.sizes}
+        for name, features in inputs.sharded.items():
+            features.counts = opening.counts(name)
+        for bit, x in enumerate(learnable):
+            x.learns = any(int(bits) >> bit & 1 for bits in set(table["learns"]))
 
     @contextmanager
     def computing(self) -> Iterator[None]:
@@ -93,37 +128,46 @@ class Call:
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.inputs.device)
 
-    def finish(self, share: Share, has_late_inputs: bool = False) -> Tensor:
+    def solve(self, work: Callable[[], Share], has_late_inputs: bool = False) -> Tensor:
         """The global loss, whose backward gives this rank's inputs their gradients.
 
         Args:
+            work: gives this rank's share, and keeps the rules of `taking_part`.
             has_late_inputs: under `once`, the handshake came too early to search all rows for NaN.
         """
-        with torch.no_grad():
-            stats = [self._as_tensor(x) for both in share.stats.values() for x in both]
-            terms = torch.stack([share.total, *share.scalar_grads.values(), *stats])
-            total, scalar_grads, sums = all_sum(self.peers, terms).split(
-                [1, len(share.scalar_grads), len(stats)]
+        options, peers = self.options, self.peers
+        with self.computing():
+            # Nothing is allocated after the last sum, where one rank could fail alone.
+            share, terms, (value, factor, zero_or_nan) = taking_part(
+                peers, lambda: self._sum(work())
             )
-            value = total[0] / share.count
-            means = sums[::2] / sums[1::2].clamp(min=1) if stats else ()
+            total, scalar_grads, sums = terms.split(
+                [1, len(share.scalar_grads), 2 * len(share.stats)]
+            )
+            torch.div(total[0], share.count, out=value)
+
+            reports = options["dump_dir"] is not None or (
+                options["on_nonfinite"] == "raise" and has_late_inputs
+            )
+            is_read = reports or self._listeners.size > 1
+            is_finite = is_read and is_finite_on_host(value)
+            if not is_finite:
+                raise_any_error(self._listeners, self.name, self.inputs.device)
+            if self._has_nonfinite_input or (reports and not is_finite):
+                report_nonfinite(self.name, peers, options, self.inputs.tensors, share.dumped)
+            means = sums[::2].div_(sums[1::2].clamp_(min=1)) if share.stats else ()
             self._loss.stats = dict(zip(share.stats, means, strict=True))
 
-            raises = self.options.on_nonfinite == "raise"
-            reads_value = self.options.dump_dir is not None or (raises and has_late_inputs)
-            if self._has_nonfinite_input or (reads_value and not value.isfinite()):
-                report_nonfinite(
-                    self.name, self.peers, self.options, self.inputs.tensors, share.dumped
-                )
-
             # Added to every gradient's factor, so that all ranks' loss scalers skip the step.
-            nan_unless_value_is_finite = 0 * total[0]
-            gradients = self.feature_gradients(share, nan_unless_value_is_finite)
+            base = (
+                None
+                if is_finite and isinstance(share.count, int)
+                else torch.mul(total[0], 0, out=zero_or_nan)
+            )
+            gradients = self.feature_gradients(share, base, factor)
             if share.scalar_grads:
-                weight = self._grad_multiplier() / self.peers.size
-                scalar_grads = _scaled(
-                    nan_unless_value_is_finite, scalar_grads, weight, share.count
-                )
+                weight = self._grad_multiplier() / peers.size
+                _scaled(base, scalar_grads, weight, share.count, scalar_grads)
                 gradients += [
                     Gradient(scalar.source, None, grad)
                     for scalar, grad in zip(share.scalar_grads, scalar_grads, strict=True)
@@ -131,90 +175,163 @@ class Call:
                 ]
         return with_gradients(value, gradients)
 
-    def feature_gradients(self, share: Share, zero_or_nan: Tensor) -> list[Gradient]:
-        """Those that this rank needs. `zero_or_nan` is added to their factor."""
+    def feature_gradients(self, share: Share, base: Tensor | None, out: Tensor) -> list["Gradient"]:
+        """Those that this rank needs. Their factor, `base` plus the share's, goes in `out`."""
         grads = [(x.source, grad) for x, grad in share.grads.items() if x.source is not None]
-        if not grads:
-            return []
-        factor = _scaled(zero_or_nan, share.factor, self._grad_multiplier(), share.count)
-        return [Gradient(source, grad, factor) for source, grad in grads]
+        if grads:
+            _scaled(base, share.factor, self._grad_multiplier(), share.count, out)
+        return [Gradient(source, grad, out) for source, grad in grads]
+
+    def _sum(self, share: Share) -> tuple[Share, Tensor, list[Tensor]]:
+        """The share, its terms summed over the ranks, and three spare scalars."""
+        stats = [self._as_tensor(x) for both in share.stats.values() for x in both]
+        terms = torch.stack([share.total, *share.scalar_grads.values(), *stats])
+        spares = [terms.new_empty(()) for _ in range(3)]
+        if self.peers.ledger.error:  # this is how the others learn of it
+            terms.fill_(math.nan)
+        return share, all_sum(self.peers, terms), spares
 
     def _grad_multiplier(self) -> int:
         """An engine will average over the ranks, of which only one holds a row's gradient."""
-        return self.peers.size if self.options.grad_reduction == "mean" else 1
+        return self.peers.size if self.options["grad_reduction"] == "mean" else 1
 
     def _as_tensor(self, x: Tensor | float) -> Tensor:
         return x.to(self.dtype) if isinstance(x, Tensor) else self.zeros().fill_(x)
 
-    def _check_device(self) -> None:
-        device = self.inputs.device
-        if device is not None and not self.peers.carries(device):
-            raise ValueError(
-                f"the inputs are on {device}; move them to the group's {self.peers.device()}."
-            )
-
-    def _shake_hands(self) -> None:
-        inputs = self.inputs
-        learnable: list[Features | Scalar] = [*inputs.sharded.values(), *inputs.scalars]
-        numbers: dict[str, float | Tensor] = {n: len(x.rows) for n, x in inputs.sharded.items()}
-        numbers["learns"] = sum(x.learns << bit for bit, x in enumerate(learnable))
-        numbers |= inputs.sizes
-        if self.options.handshake:
-            table = self._exchange_numbers(numbers)
-        else:
-            table = {name: [float(x)] * self.peers.size for name, x in numbers.items()}
-            for message, is_wrong in inputs.deferred_checks.items():
-                torch._assert_async(~is_wrong, f"{self.name}: {message}")
-        inputs.sizes = {name: int(max(table[name])) for name in inputs.sizes}
-        for name, features in inputs.sharded.items():
-            features.counts = RowCounts([int(count) for count in table[name]])
-        for bit, x in enumerate(learnable):
-            x.learns = any(int(bits) >> bit & 1 for bits in set(table["learns"]))
-
-    def _exchange_numbers(self, numbers: dict[str, float | Tensor]) -> dict[str, list[float]]:
-        """Every rank's `numbers`, once the ranks are known to agree and to have valid inputs."""
-        peers, inputs = self.peers, self.inputs
-        values = {f"{name}'s value": x for name, x in inputs.equal_values.items() if peers.size > 1}
+    def _add_checks(self, opening: Opening) -> None:
+        """What the ranks must agree on, and the checks whose results are on the device."""
+        inputs, options = self.inputs, cast(dict[str, object], self.options)
+        shared = ("exchange", "grad_reduction", "on_nonfinite", "stats")
+        opening.settings = {name: options[name] for name in shared} | inputs.settings
+        opening.settings["dump_dir"] = "unset" if options["dump_dir"] is None else "set"
+        if self.peers.size > 1:
+            opening.numbers |= {f"{name}'s value": x for name, x in inputs.equal_values.items()}
         # The 1-based index of a failed check, or 0. Always sent, so that messages have one layout.
         failed_check: float | Tensor = 0
         for number, is_wrong in enumerate(inputs.deferred_checks.values(), start=1):
             failed_check = torch.where(is_wrong, number, failed_check)
-        numbers = numbers | values | {"failed check": failed_check}
-        if self.options.on_nonfinite == "raise":
-            numbers["nan"] = nan_unless_finite(*inputs.tensors.values())
-        settings = self.options.settings() | inputs.settings
-        table = handshake(
-            peers, self.name, settings=settings, numbers=numbers, device=inputs.device
-        )
+        opening.numbers["failed check"] = failed_check
+        if options["on_nonfinite"] == "raise":
+            opening.numbers["nan"] = nan_unless_finite(*inputs.tensors.values())
 
+    def _read_checks(self, table: dict[str, list[float]]) -> None:
+        peers, inputs = self.peers, self.inputs
         if any(table["failed check"]):
             problem = [None, *inputs.deferred_checks][int(table["failed check"][peers.rank])]
             handshake(peers, self.name, problem=problem, device=inputs.device)
-        for name in values:
-            if _differ(table[name]):
+        for name, values in table.items():
+            if name.endswith("'s value") and _differ(values):
                 raise RankMismatchError(
-                    f"{self.name}: {disagreement(peers, name, [f'{x:.7g}' for x in table[name]])}"
+                    f"{self.name}: {disagreement(peers, name, [f'{x:.7g}' for x in values])}"
                     " Start every rank from the same value or checkpoint, and update it alike."
                 )
         self._has_nonfinite_input = any(map(math.isnan, table.get("nan", ())))
-        return table
 
 
-def refuse(caller: str, error: ValueError, group: GroupLike, shakes_hands: bool) -> NoReturn:
-    """Raise an error from before a `Call` on every rank. The others wait in their handshake."""
-    handshake(resolve(group) if shakes_hands else Peers(), caller, problem=str(error))
-    raise error
+@contextmanager
+def before_call(caller: str, options: Options) -> Iterator[None]:
+    """An error in the block is raised on every rank. The others wait in their handshake."""
+    try:
+        yield
+    except Exception as error:
+        peers = resolve(options.get("group")) if options.get("handshake", True) else Peers()
+        handshake(peers, caller, problem=error)
 
 
-def _scaled(base: Tensor, x: Tensor | float, weight: float, count: Tensor | int) -> Tensor:
+def is_finite_on_host(value: Tensor) -> bool:
+    return math.isfinite(value)
+
+
+def _scaled(
+    base: Tensor | None, x: Tensor | float, weight: float, count: Tensor | int, out: Tensor
+) -> Tensor:
     """base + x * weight / count, in one launch."""
-    if not isinstance(count, Tensor):
-        return torch.add(base, x, alpha=weight / count)
-    assert isinstance(x, Tensor)
-    return torch.addcdiv(base, x, count, value=weight)
+    if isinstance(count, Tensor):
+        assert isinstance(x, Tensor) and base is not None
+        return torch.addcdiv(base, x, count, value=weight, out=out)
+    if base is not None:
+        return torch.add(base, x, alpha=weight / count, out=out)
+    return (
+        torch.mul(x, weight / count, out=out)
+        if isinstance(x, Tensor)
+        else out.fill_(x * weight / count)
+    )
 
 
 def _differ(values: list[float]) -> bool:
     return all(map(math.isfinite, values)) and not math.isclose(
         min(values), max(values), rel_tol=_EQUAL_VALUE_TOLERANCE
     )
+
+
+class Gradient(NamedTuple):
+    """The gradient of `of` is `values * factor`, or without `values` the 0-dim `factor` alone.
+
+    Backward may overwrite both.
+    """
+
+    of: Tensor
+    values: Tensor | None
+    factor: Tensor
+
+
+def with_gradients(value: Tensor, gradients: Sequence[Gradient]) -> Tensor:
+    """Puts `value`, a new 0-dim tensor, in the graph. Its backward yields `gradients`."""
+    sources = [gradient.of for gradient in gradients]
+    return _KnownGradients.apply((value, list(gradients)), *sources)
+
+
+class _KnownGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: tuple[Tensor, list[Gradient]], *_: Tensor) -> Tensor:
+        # The value comes in a tuple: autograd would turn a returned input into a view, which the
+        # caller could not scale in place. And the gradients are not in `save_for_backward`,
+        # because checkpointing would then recompute the loss, and so communicate.
+        value, ctx.gradients = known
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        if gradients is None:
+            raise RuntimeError(
+                "backward ran a second time through an mpcl loss, whose gradients were freed. "
+                "Pass retain_graph=True to the first backward."
+            )
+        retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        if not retained:
+            ctx.gradients = None
+        # Gradients that share a factor share its product too, which saves a launch.
+        factors = {id(factor): factor for _, _, factor in gradients}
+        factors = {
+            key: torch.mul(factor, upstream.detach(), out=None if retained else factor)
+            for key, factor in factors.items()
+        }
+        results = []
+        for x, values, factor in gradients:
+            result = factors[id(factor)]
+            if values is not None:
+                # Scale before narrowing: a float16 gradient needs its loss scale not to underflow.
+                out = None if retained else values
+                if values.dtype != x.dtype and not values.is_cpu:  # a GPU does both in one pass
+                    out = torch.empty_like(values, dtype=x.dtype)
+                result = torch.mul(values.detach(), result, out=out)
+            result = result.to(x.device, x.dtype)
+            result = result if result.shape == x.shape else result.reshape(x.shape)
+            if torch.is_grad_enabled():
+                result = _NoSecondDerivative.apply(result, x, upstream)
+            results.append(result)
+        return None, *results
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *_: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "mpcl's losses have no second derivative: their gradients are computed in forward. "
+            "Use the dense losses in mpcl.losses.reference for a gradient penalty or a Hessian."
+        )

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from mpcl.comm import RowCounts, Shard
+from mpcl.comm import Peers, RowCounts, Shard
 from mpcl.kernels import compute_dtype
-from mpcl.losses.common.prefixes import Prefixes
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -39,6 +40,28 @@ class Scalar:
     value: Tensor
     learns: bool
     source: Tensor | None
+
+
+@dataclass(frozen=True)
+class Prefixes:
+    """Matryoshka's prefixes, laid side by side so that one exchange carries them all."""
+
+    dims: tuple[int, ...]
+    weights: tuple[float, ...]
+
+    def normalized(self, features: Tensor) -> list[Tensor]:
+        """Each prefix with unit rows, in float32 or better."""
+        width, longest = features.shape[-1], max(self.dims)
+        if width < longest:
+            raise ValueError(f"the features have width {width}. Keep dims={self.dims} within it.")
+        if width > longest:  # a NaN past the longest prefix is still a non-finite input
+            features = features[..., :longest] + nan_unless_finite(features[..., longest:])
+        features = features.to(compute_dtype(features.dtype))
+        return [F.normalize(features[..., :dim], dim=-1) for dim in self.dims]
+
+    def spans(self) -> list[slice]:
+        """Where each prefix lies along the width, once they are concatenated."""
+        return [slice(*ends) for ends in pairwise([0, *accumulate(self.dims)])]
 
 
 def describe(value: object) -> str:
@@ -180,6 +203,20 @@ def check_same_rows(first: str, a: Tensor, second: str, b: Tensor) -> None:
             f"{first} has {len(a)} rows and {second} has {len(b)}. "
             "Pass one row of each for every pair."
         )
+
+
+def nan_unless_finite(*tensors: Tensor) -> Tensor:
+    """0, or NaN if any holds a NaN or an infinity. One pass, no temporary and no host sync."""
+    searched = [x.detach() for x in tensors if x.is_floating_point() and x.numel()]
+    if not searched:
+        return tensors[0].new_zeros(())
+    return torch.stack([extreme for x in searched for extreme in x.aminmax()]).mul(0).sum()
+
+
+def check_device(name: str, x: Tensor, peers: Peers) -> torch.device:
+    if not peers.carries(x.device):
+        raise ValueError(f"{name} is on {x.device}; move it to the group's {peers.device()}.")
+    return x.device
 
 
 def _if_learning(x: Tensor) -> Tensor | None:

@@ -1,18 +1,29 @@
-"""This rank's rows against every rank's columns. The one place that walks over the blocks.
+"""This rank's rows against every rank's columns. Their dot products go to the fused kernels.
 
 Shapes: m rows and P own columns on this rank, N columns in all, and K prefixes, which is 1 except
 under `MatryoshkaLoss`. Each prefix has logits of its own, so results have K as their first axis.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mpcl.comm import Piece, Shard, zero_grad
+from mpcl.comm import (
+    Peers,
+    Piece,
+    Shard,
+    Visit,
+    all_max,
+    all_sum,
+    gather_rows,
+    open_exchange,
+    zero_grad,
+)
 from mpcl.kernels import (
     Block,
     CrossEntropy,
@@ -24,13 +35,101 @@ from mpcl.kernels import (
     Runs,
     Softmax,
     choose_kernel,
+    compute_dtype,
     row_dots,
 )
 from mpcl.losses.common.call import Call, Share, Stats
-from mpcl.losses.common.columns import Columns
-from mpcl.losses.common.inputs import Features, Scalar
-from mpcl.losses.common.masks import Ids, margin_threshold
-from mpcl.losses.common.nonfinite import nan_unless_finite
+from mpcl.losses.common.inputs import Features, Scalar, nan_unless_finite
+
+
+class Columns:
+    """Every rank's rows, as an exchange shows them to each kind of term.
+
+    `shards[0]` holds the features, and the others travel with it. A rank's vectors over all N
+    columns are in the order of its visits, which differs between ranks in a ring.
+    """
+
+    def __init__(self, exchange: str, peers: Peers, shards: Sequence[Shard]) -> None:
+        self.exchange = open_exchange(exchange, peers, shards)
+        self._peers, self._shard = peers, shards[0]
+        self._own = self._shard.counts.span(peers.rank)
+        self._operands: dict[Hashable, tuple[Tensor, list[Operand]]] = {}
+
+    def walk(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
+        """One pass. A rank that has failed computes nothing, but still passes the blocks on."""
+        for visit in self.exchange.visits(grads):
+            if self._peers.ledger.error is None:
+                yield visit
+
+    def place_of(self, index: Tensor) -> Tensor:
+        """Where the batch's columns of that index stand in the order of the visits."""
+        return index if self._order is None else self._order.argsort()[index]
+
+    def operands(
+        self, shard: Shard, rows: Tensor, prefixes: Sequence[slice], dtype: torch.dtype
+    ) -> list[Operand]:
+        """A visit's rows, by prefix. A gather shows the same rows each time, and converts once."""
+        key = shard, dtype
+        if key not in self._operands or self._operands[key][0] is not rows:
+            self._operands[key] = rows, [Operand(rows[:, x].to(dtype)) for x in prefixes]
+        return self._operands[key][1]
+
+    def own_lse(self, lse: Lse) -> Lse:
+        """This rank's columns' logsumexp over all ranks' rows."""
+        if self._peers.size == 1:
+            return lse
+        top = all_max(self._peers, self._in_batch_order(lse.max))
+        rescaled = (lse.max - self._in_visit_order(top)).exp_().mul_(lse.sum)
+        if self._order is not None:
+            rescaled = self._in_batch_order(rescaled)
+        return Lse(top, all_sum(self._peers, rescaled)).part((..., self._own))
+
+    def own_sum(self, sums: Tensor) -> Tensor:
+        """This rank's columns' sums over all ranks' rows."""
+        return all_sum(self._peers, self._in_batch_order(sums))[..., self._own]
+
+    def of_all_ranks(self, softmax: Softmax) -> Softmax:
+        """Every column's softmax, from each rank's of its own columns."""
+        if self._peers.size == 1:
+            return softmax
+        own = torch.stack([x.T for x in softmax if x is not None], 1)  # [columns, fields, K]
+        gathered = gather_rows(self._peers, own, self._shard.counts).movedim(0, -1)
+        return Softmax(*self._in_visit_order(gathered).contiguous())
+
+    @functools.cached_property
+    def _order(self) -> Tensor | None:
+        return self.exchange.order(self._shard)
+
+    def _in_batch_order(self, x: Tensor) -> Tensor:
+        """Always a contiguous copy, which a collective may overwrite."""
+        copy = x.new_empty(x.shape)
+        return copy.copy_(x) if self._order is None else copy.index_copy_(-1, self._order, x)
+
+    def _in_visit_order(self, x: Tensor) -> Tensor:
+        return x if self._order is None else x[..., self._order]
+
+
+@dataclass
+class Ids:
+    """An entry matches if its row's id equals its column's."""
+
+    rows: Tensor
+    columns: Shard
+    # Of bools, if only some columns have an id.
+    has_id: Shard | None = None
+    _absent: Tensor | None = field(default=None, init=False)
+
+    def shards(self) -> list[Shard]:
+        return [self.columns] if self.has_id is None else [self.columns, self.has_id]
+
+    def in_visit(self, visit: Visit) -> tuple[Tensor, Tensor]:
+        """The rows' ids and the visited columns'."""
+        columns = visit[self.columns].rows
+        if self.has_id is None:
+            return self.rows, columns
+        if self._absent is None:
+            self._absent = _an_id_not_among(self.rows)
+        return self.rows, torch.where(visit[self.has_id].rows, columns, self._absent)
 
 
 class Product(NamedTuple):
@@ -38,6 +137,7 @@ class Product(NamedTuple):
 
     a: Features
     b: Features
+    runs: Runs  # which of this rank's own columns each row labels
     ids: Sequence[Ids] = ()
 
 
@@ -46,7 +146,8 @@ class Reduction(NamedTuple):
 
     label_logits: Tensor  # [K, P]
     rows: Lse  # [K, m], of the kept entries
-    columns: Lse | None  # [K, P], of the kept entries in all ranks' rows
+    # [K, P], of the kept entries in all ranks' rows; or [K, m], of the products that stand apart.
+    columns: Lse
     sums: LogitSums  # [K, m], and [K, P] for the columns
 
 
@@ -63,26 +164,29 @@ class Logits:
     """`scale * a @ b.T + bias`, which is never held whole. All ranks call the same methods.
 
     Args:
-        runs: which of this rank's own columns each row labels.
         margin: drops an entry whose dot product exceeds the row's positive's by more than this.
-        extra: products whose entries, but for their diagonal, join the same rows' logsumexp.
+        extra: products whose entries, but for their labels, join the same rows' logsumexp.
+        extra_apart: they make a second softmax instead, which takes the place of the columns'.
+        hardness: raises the scale of the first product's logits, and has no gradient.
         shared_columns, own_columns: given only by `window`. Its parent's exchange, and which of
             this rank's columns its rows label.
     """
 
     call: Call
     product: Product
-    runs: Runs
     scale: Scalar
     bias: Scalar | None = None
     drop_matches: bool = False
     margin: float | None = None
     extra: Sequence[Product] = ()
+    extra_apart: bool = False
+    hardness: float = 0.0
     shared_columns: Columns | None = None
     own_columns: slice = field(default_factory=lambda: slice(0, None))
 
     def __post_init__(self) -> None:
         call, self._products = self.call, [self.product, *self.extra]
+        self.runs = self.product.runs
         shards = [x for p in self._products for x in (p.b, *(s for i in p.ids for s in i.shards()))]
         self._columns = self.shared_columns or Columns(
             call.exchange, call.peers, list(dict.fromkeys(shards))
@@ -95,13 +199,15 @@ class Logits:
         self._learning = self._sides_that_need_a_gradient()
         self._row_grads: dict[Features, Tensor] = {}
         rows = self.product.a.rows
-        revisited = len(self._prefixes) * len(rows) * self.width if self._learning else 0
-        self._kernel = choose_kernel(call.options.backend, rows.device, rows.dtype)(rows, revisited)
+        width = sum(product.b.counts.total for product in self._products)
+        revisited = len(self._prefixes) * len(rows) * width if self._learning else 0
+        backend = "torch" if call.peers.ledger.error else call.options["backend"]
+        self._kernel = choose_kernel(backend, rows.device, rows.dtype)(rows, revisited)
 
-    @property
-    def width(self) -> int:
-        """How many entries a row has."""
-        return sum(product.b.counts.total for product in self._products)
+    def num_unlabelled(self) -> Tensor | int:
+        """How many entries of each row's first softmax are no labels."""
+        products = [self.product] if self.extra_apart else self._products
+        return sum(b.counts.total - (x.length or x.lengths) for _, b, x, _ in products)  # type: ignore[operator,misc]
 
     def window(self, rows: slice, features: Features) -> "Logits":
         """The logits of some of this rank's rows, which are `features`. It must have gathered.
@@ -111,15 +217,19 @@ class Logits:
         runs, own_columns = self.runs.part(rows)
         ids = [replace(x, rows=x.rows[rows]) for x in self.product.ids]
         a = replace(self.product.a, rows=features.rows, source=features.source)
-        product = Product(a, self.product.b, ids)
-        return replace(
-            self, product=product, runs=runs, shared_columns=self._columns, own_columns=own_columns
-        )
+        product = Product(a, self.product.b, runs, ids)
+        return replace(self, product=product, shared_columns=self._columns, own_columns=own_columns)
 
     def positive_logits(self) -> Tensor:
         """[K, m], without the bias, before any pass. The tiles' may round differently."""
         dots = [row_dots(a, b, self.call.dtype) for a, b in self._rows_and_positives()]
         return self.scale.value * _stacked(dots)
+
+    def label_dots(self) -> Tensor:
+        """[K, P], unscaled. The tiles' may round differently."""
+        a = self.runs.spread(self.product.a.rows.T).T
+        b = self.product.b.rows[self.own_columns].to(a.dtype)
+        return _stacked([row_dots(a[:, x], b[:, x], self.call.dtype) for x in self._prefixes])
 
     def logsumexp(
         self,
@@ -133,24 +243,30 @@ class Logits:
 
         The last three arguments ask for `LogitSums`.
         """
-        m, n = self.runs.rows, self.product.b.counts.total if with_columns else 0
+        m = self.runs.rows
+        n = self.product.b.counts.total if with_columns else m * self.extra_apart
         both = Lse.empty([len(self._prefixes), m + n], self.scale.value)
         row_lse, column_lse = both.part((..., slice(m))), both.part((..., slice(m, None)))
         label_logits = self._new_label_logits()
         sums = self._new_sums(sum_matches, sum_kept, shift)
         if with_columns and sum_kept:
             sums = sums._replace(column_kept_sum=self.call.zeros(len(self._prefixes), n))
-        for k, span, block, _ in self._blocks(label_logits):
-            of_columns = column_lse.part((k, span)) if with_columns else None
-            self._kernel.logsumexp(block, row_lse.part(k), of_columns, _part(sums, k, span))
+        for k, span, block, _, is_extra in self._blocks(label_logits):
+            if is_extra and self.extra_apart:
+                self._kernel.logsumexp(block, column_lse.part(k), None, LogitSums())
+            else:
+                of_columns = column_lse.part((k, span)) if with_columns else None
+                self._kernel.logsumexp(block, row_lse.part(k), of_columns, _part(sums, k, span))
         if sums.column_kept_sum is not None:
             sums = sums._replace(column_kept_sum=self._columns.own_sum(sums.column_kept_sum))
-        own_lse = self._columns.own_lse(column_lse) if with_columns else None
+        own_lse = self._columns.own_lse(column_lse) if with_columns else column_lse
         return Reduction(label_logits, row_lse, own_lse, sums)
 
-    def cross_entropy(self, label_logits: Tensor, kept: Lse) -> CrossEntropy:
+    def cross_entropy(
+        self, label_logits: Tensor, kept: Lse, runs: Runs | None = None
+    ) -> CrossEntropy:
         """Each row's -log softmax of its positive. With runs of one it serves the columns too."""
-        return self._kernel.cross_entropy(label_logits, kept, self.runs)
+        return self._kernel.cross_entropy(label_logits, kept, runs or self.runs)
 
     def softmax_backward(
         self,
@@ -162,28 +278,33 @@ class Logits:
         """The second pass: see `Kernel.softmax_backward`. `column_softmax` is [K, P]."""
         if not self._learning:
             return
-        all_columns = column_softmax and self._columns.of_all_ranks(column_softmax)
-        for k, span, block, grads in self._blocks(with_grads=True):
+        of_extra, all_columns = row_softmax, None
+        if column_softmax and self.extra_apart:
+            of_extra = column_softmax
+        elif column_softmax:
+            all_columns = self._columns.of_all_ranks(column_softmax)
+        for k, span, block, grads, is_extra in self._blocks(with_grads=True):
             of_columns = all_columns and all_columns.part((k, span))
-            # An extra product's labels are its diagonal, which is not in the loss.
-            of_labels = label_grad[k] if block.labels.runs is self.runs else None
+            # An extra product's labels are not in the loss.
+            rows, of_labels = (of_extra, None) if is_extra else (row_softmax, label_grad[k])
             self._kernel.softmax_backward(
-                block, row_softmax.part(k), of_columns, of_labels, match_grad, grads
+                block, rows.part(k), of_columns, of_labels, match_grad, grads
             )
 
     def sigmoid_loss(self) -> SigmoidLoss:
         """The loss and its gradient in one pass: see `Kernel.sigmoid_loss`."""
         assert self.bias is not None
-        label_logits = self._new_label_logits() if self.call.options.stats else None
+        label_logits = self._new_label_logits() if self.call.options["stats"] else None
         sums, learns = self._new_sums(False, False, None), bool(self._learning) or self.bias.learns
         totals: list[list[Tensor]] = [[] for _ in self._prefixes]
-        for k, span, block, grads in self._blocks(label_logits, with_grads=True):
+        for k, span, block, grads, _ in self._blocks(label_logits, with_grads=True):
             totals[k].append(
                 self._kernel.sigmoid_loss(
                     block, self.bias.value, _part(sums, k, span), grads if learns else None
                 )
             )
-        total, bias_grad = _stacked([functools.reduce(torch.add, x) for x in totals]).T
+        sums_of_blocks = (functools.reduce(torch.add, x or [self.call.zeros(2)]) for x in totals)
+        total, bias_grad = _stacked(list(sums_of_blocks)).T
         return SigmoidLoss(total, bias_grad, label_logits, sums)
 
     def to_share(
@@ -227,7 +348,14 @@ class Logits:
 
     def negatives_only(self) -> "Logits":
         """The same rows and columns, where all matches are dropped and nothing else is."""
-        return replace(self, drop_matches=True, margin=None, extra=(), shared_columns=self._columns)
+        return Logits(
+            self.call,
+            self.product,
+            self.scale,
+            drop_matches=True,
+            shared_columns=self._columns,
+            own_columns=self.own_columns,
+        )
 
     def take_grads(self) -> dict[Features, Tensor]:
         """G @ b and G.T @ a by side, unscaled. Except in a window, summed over the ranks."""
@@ -244,21 +372,23 @@ class Logits:
 
     def _blocks(
         self, label_logits: Tensor | None = None, with_grads: bool = False
-    ) -> Iterator[tuple[int, slice, Block, Grads]]:
-        """One pass. Yields a prefix's index, the block's slice of all N columns, the block, and the
-        buffers for its gradients. The kernel writes the labels' logits into `label_logits`.
+    ) -> Iterator[tuple[int, slice, Block, Grads, bool]]:
+        """One pass. Yields a prefix's index, the block's slice of all N columns, the block, the
+        buffers for its gradients, and whether it is of an extra product. The kernel writes the
+        labels' logits into `label_logits`.
         """
         column_grads: dict[Shard, Tensor | None] = {}
         if with_grads:
             self._row_grads = {x: zero_grad(x.rows) for x in self._learning if x in self._operands}
             column_grads = {
-                b: self._row_grads.get(b) for _, b, _ in self._products if b in self._learning
+                b: self._row_grads.get(b) for _, b, *_ in self._products if b in self._learning
             }
-        for number, visit in enumerate(self._columns.exchange.visits(column_grads)):
-            for index, (a, b, all_ids) in enumerate(self._products):
+        first_scale = self.scale.value + self.hardness if self.hardness else self.scale.value
+        for number, visit in enumerate(self._columns.walk(column_grads)):
+            for index, (a, b, runs, all_ids) in enumerate(self._products):
                 piece, ids = visit[b], [x.in_visit(visit) for x in all_ids]
                 span = slice(piece.start, piece.start + len(piece.rows))
-                labels = self._labels(piece, is_extra=index > 0)
+                labels = self._labels(piece, runs)
                 operands = self._columns.operands(b, piece.rows, self._prefixes, a.rows.dtype)
                 for k, operand in enumerate(operands):
                     if label_logits is not None and not index:
@@ -266,20 +396,19 @@ class Logits:
                     block = Block(
                         self._operands[a][k],
                         operand,
-                        self.scale.value,
+                        self.scale.value if index else first_scale,
                         labels,
                         ids,
                         self.drop_matches,
                         None if self.margin is None else self._thresholds[k],
                         key=(number, index, k),
                     )
-                    grads = (self._row_grads.get(a), piece.grad)
-                    prefix = self._prefixes[k]
-                    yield k, span, block, Grads(*(x if x is None else x[:, prefix] for x in grads))
+                    both, prefix = (self._row_grads.get(a), piece.grad), self._prefixes[k]
+                    grads = Grads(*(x if x is None else x[:, prefix] for x in both))
+                    yield k, span, block, grads, index > 0
 
-    def _labels(self, piece: Piece, is_extra: bool) -> Labels:
+    def _labels(self, piece: Piece, runs: Runs) -> Labels:
         """Where `piece` overlaps the own columns that these rows label."""
-        runs = Runs(self.runs.rows, self.runs.rows, self.runs.device) if is_extra else self.runs
         offset = self.own_columns.start
         first = max(piece.own.start, offset)
         last = max(min(piece.own.stop, offset + runs.columns), first)
@@ -288,7 +417,7 @@ class Logits:
 
     def _sides_that_need_a_gradient(self) -> list[Features]:
         """Those that learn, and those that `_scale_grad` needs, though they may be frozen."""
-        sides = list(dict.fromkeys(x for a, b, _ in self._products for x in (a, b)))
+        sides = list(dict.fromkeys(x for a, b, *_ in self._products for x in (a, b)))
         learning = [x for x in sides if x.learns]
         if not self.scale.learns:
             return learning
@@ -317,7 +446,7 @@ class Logits:
         return self.scale.value.new_empty(len(self._prefixes), self.runs.columns)
 
     def _new_sums(self, matches: bool, kept: bool, shift: Tensor | None) -> LogitSums:
-        stats = bool(self.call.options.stats)
+        stats = bool(self.call.options["stats"])
 
         def zeros(is_needed: bool) -> Tensor | None:
             return self.call.zeros(len(self._prefixes), self.runs.rows) if is_needed else None
@@ -345,3 +474,75 @@ def _part(sums: LogitSums, k: int, columns: slice) -> LogitSums:
     if part.column_kept_sum is None:
         return part
     return part._replace(column_kept_sum=part.column_kept_sum[columns])
+
+
+def margin_threshold(rows: Tensor, positives: Tensor, margin: float) -> Tensor:
+    """Each row's dot product with its positive, plus the margin."""
+    dtype = compute_dtype(rows.dtype)
+    # A copy of the positive must not exceed it just because a matmul rounds differently.
+    norms = (row_dots(rows, rows, dtype) * row_dots(positives, positives, dtype)).sqrt()
+    rounding = (4 + rows.shape[1] ** 0.5) * torch.finfo(dtype).eps * norms
+    return row_dots(rows, positives, dtype) + margin + rounding
+
+
+def _an_id_not_among(ids: Tensor) -> Tensor:
+    """The least of 0 to n that the n ids lack. Ids outside that range mark a spare last slot."""
+    taken = ids.new_zeros(len(ids) + 2)
+    return taken.index_fill_(0, ids.clamp(-1, len(ids) + 1) % len(taken), 1)[:-1].argmin()
+
+
+def logit_stats(
+    logits: Logits, label_logits: Tensor | None, sums: LogitSums, is_negative: Tensor | None = None
+) -> Stats:
+    """Empty unless the loss has `stats=True`.
+
+    Args:
+        is_negative: bool [P], the labels that count as negatives.
+    """
+    if not logits.call.options["stats"]:
+        return {}
+    assert label_logits is not None and sums.num_dropped is not None and sums.kept_sum is not None
+    runs, shift = logits.runs, 0 if sums.shift is None else sums.shift
+    num_kept = logits.num_unlabelled() - sums.num_dropped
+
+    positives, num_positives = runs.first(label_logits), 0 * num_kept + 1
+    negatives, num_negatives = sums.kept_sum + num_kept * shift, num_kept
+    if sums.match_sum is not None and sums.num_matches is not None:  # the matches are positives
+        matches = sums.match_sum + sums.num_matches * shift
+        positives, num_positives = positives + matches, num_positives + sums.num_matches
+        negatives, num_negatives = negatives - matches, num_negatives - sums.num_matches
+    if is_negative is not None:
+        negatives = negatives + runs.sum(label_logits * is_negative)
+        num_negatives = num_negatives + runs.sum(is_negative.to(label_logits.dtype))
+    return mean_logits(positives, num_positives, negatives, num_negatives)
+
+
+def mean_logits(*sums_and_counts: Tensor) -> Stats:
+    """From each row's sum and count of positives, and then of negatives."""
+    positives, num_positives, negatives, num_negatives = (x.sum(-1) for x in sums_and_counts)
+    return {
+        "positive_logit": (positives, num_positives),
+        "negative_logit": (negatives, num_negatives),
+        "candidates": (num_positives + num_negatives, sums_and_counts[0].shape[-1]),
+    }
+
+
+def recall(positives: Tensor, hardest: Tensor) -> Stats:
+    # A tie is a miss, or a collapsed model would have full recall.
+    return {"recall@1": ((positives > hardest).sum(-1), positives.shape[-1])}
+
+
+def ranking_stats(logits: Logits) -> Stats:
+    """What `stats="all"` adds. Its pass must follow `to_share`, since it restarts the exchange."""
+    runs, own = logits.runs, logits.own_columns
+    label_logits, others, _, _ = logits.negatives_only().logsumexp()
+    is_negative = ~runs.is_first
+    for ids in logits.product.ids:
+        differs = runs.spread(ids.rows) != ids.columns.rows[own]
+        is_negative = is_negative & (
+            differs if ids.has_id is None else differs | ~ids.has_id.rows[own]
+        )
+    hardest = others.max.maximum(runs.max(label_logits.masked_fill(~is_negative, -math.inf)))
+    scalars = {"logit_scale": logits.scale, "logit_bias": logits.bias}
+    values: Stats = {name: (x.value, 1) for name, x in scalars.items() if x is not None}
+    return logits.by_prefix(recall(runs.first(label_logits), hardest)) | values

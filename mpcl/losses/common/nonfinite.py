@@ -1,4 +1,4 @@
-"""Finds NaN and infinity, saves the inputs of a non-finite loss, and raises if asked to."""
+"""Saves the inputs of a non-finite loss, and raises if asked to."""
 
 import itertools
 import os
@@ -11,15 +11,7 @@ from torch import Tensor
 
 from mpcl.comm import Peers, by_rank, gather_objects
 from mpcl.errors import NonFiniteError
-from mpcl.losses.common.options import Options
-
-
-def nan_unless_finite(*tensors: Tensor) -> Tensor:
-    """0, or NaN if any holds a NaN or an infinity. One pass, no temporary and no host sync."""
-    searched = [x.detach() for x in tensors if x.is_floating_point() and x.numel()]
-    if not searched:
-        return tensors[0].new_zeros(())
-    return torch.stack([extreme for x in searched for extreme in x.aminmax()]).mul(0).sum()
+from mpcl.losses.common.base import Options
 
 
 def report_nonfinite(
@@ -32,10 +24,10 @@ def report_nonfinite(
     """Every rank calls this when the loss is not finite."""
     culprits = [name for name, x in inputs.items() if not x.isfinite().all()]
     failure = None
-    if options.dump_dir is not None:
+    if (folder := options["dump_dir"]) is not None:
         try:
             stem = f"{caller}-rank{peers.global_rank(peers.rank)}"
-            _dump(Path(options.dump_dir), stem, {**inputs, **also_dumped})
+            _dump(Path(folder), stem, {**inputs, **also_dumped})
         except (OSError, RuntimeError) as error:  # torch.save turns a full disk into the latter
             failure = str(error.__context__ or error)
     reports = gather_objects(peers, [", ".join(culprits) or None, failure])
@@ -51,9 +43,9 @@ def report_nonfinite(
             f" The inputs could not be saved in dump_dir ({by_rank(peers, failures)})."
             " Point dump_dir at a writable folder with free space."
         )
-    elif options.dump_dir is not None:
-        message += f" Each rank saved its inputs in {options.dump_dir}."
-    if options.on_nonfinite == "raise":
+    elif folder is not None:
+        message += f" Each rank saved its inputs in {folder}."
+    if options["on_nonfinite"] == "raise":
         raise NonFiniteError(f'{message} With a loss scaler, use on_nonfinite="propagate".')
     if any(failures):
         raise OSError(message)

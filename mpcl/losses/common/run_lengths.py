@@ -1,4 +1,4 @@
-"""Checks `passage_counts`, the length of each query's run of passages."""
+"""Each query's run of passages, from `passage_counts` or from `negatives`."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpcl.kernels import Runs
 from mpcl.losses.common.base import Arguments
-from mpcl.losses.common.inputs import INTEGER_DTYPES, Inputs, describe
+from mpcl.losses.common.inputs import INTEGER_DTYPES, Inputs, check_same_rows, describe
 
 
 def checked_runs(inputs: Inputs, counts: Any, queries: int, passages: int) -> Runs:
@@ -25,6 +25,39 @@ def checked_runs(inputs: Inputs, counts: Any, queries: int, passages: int) -> Ru
     )
     inputs.tensors["passage_counts"] = lengths.to(inputs.device, non_blocking=lengths.is_cpu)
     return Runs(queries, passages, inputs.device, inputs.tensors["passage_counts"])
+
+
+def in_runs(
+    inputs: Inputs, queries: Any, positives: Any, negatives: Any, counts: Any, **per_passage: Any
+) -> list[Any]:
+    """The positives and their negatives run by run, and then each of `per_passage` likewise."""
+    rows, width = inputs.matrix("passages", positives).shape
+    check_same_rows("queries", inputs.matrix("queries", queries), "passages", positives)
+    if counts is not None:
+        raise ValueError("negatives gives every query as many. Leave out passage_counts.")
+    is_list = isinstance(negatives, list | tuple)
+    parts = (
+        [x[:, None] if isinstance(x, Tensor) and x.ndim else x for x in negatives]
+        if is_list
+        else [negatives]
+    )
+    if not all(
+        isinstance(x, Tensor) and x.ndim == 3 and x.shape[::2] == (rows, width) for x in parts
+    ):
+        found = [describe(x) for x in negatives] if is_list else describe(negatives)
+        raise ValueError(
+            f"negatives must be a tensor of shape [{rows}, k, {width}], or a list of k tensors of "
+            f"shape [{rows}, {width}]; got {found}."
+        )
+    checked = [inputs.matrix("negatives", x, ndim=3) for x in parts if x.shape[1]]
+    runs = torch.cat([positives[:, None], *checked], 1)
+    for name, x in per_passage.items():
+        if x is not None and not (isinstance(x, Tensor) and x.shape == runs.shape[:2]):
+            raise ValueError(
+                f"with negatives, {name} must have shape {list(runs.shape[:2])}: each query's "
+                f"positive, then its negatives; got {describe(x)}."
+            )
+    return [x if x is None else x.flatten(0, 1) for x in (runs, *per_passage.values())]
 
 
 def equal_length(queries: int, passages: int) -> int:

@@ -24,11 +24,22 @@ from mpcl.integrations import (
     transformers,
 )
 from mpcl.losses import reference
+from mpcl.losses.common.base import DEFAULTS
 from mpcl.tools import cli
 from mpcl.train.config import Config
 from mpcl.train.config_file import dotted_keys
 
-METHODS = ("forward", "train_batch", "eval_batch", "pack", "unpack", "reduce", "allocate_queue")
+METHODS = (
+    "forward",
+    "train_batch",
+    "eval_batch",
+    "pack",
+    "unpack",
+    "reduce",
+    "allocate_queue",
+    "push",
+    "share",
+)
 
 
 def signature(function):
@@ -74,7 +85,8 @@ def commands():
 
 def interface():
     keys = (f"config {key}" for key in dotted_keys(Config))
-    return sorted([*names(), *names_that_need_nemo(), *commands(), *keys])
+    options = (f"option {name}={default!r}" for name, default in DEFAULTS.items())
+    return sorted([*options, *names(), *names_that_need_nemo(), *commands(), *keys])
 
 
 def test_the_public_interface_is_as_pinned():

@@ -15,8 +15,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 32))
 
-    def forward(self, microbatch):
-        views, labels = microbatch
+    def forward(self, views, labels):
         return *self.layers(views).unbind(1), labels
 
 

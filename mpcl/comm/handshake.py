@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
 
 from mpcl import errors
 from mpcl.comm import wire
@@ -28,6 +29,8 @@ from mpcl.errors import RankMismatchError, RankTimeoutError
 _MESSAGE_LENGTH = 16
 _DIGEST_BYTES = 6  # exact in float64
 
+# Checkpointing ends a recomputation with the first, on all ranks alike.
+_PASSING = (_StopRecomputationError, RankTimeoutError)
 _Result = TypeVar("_Result")
 _outer_settings: ContextVar[Mapping[str, object] | None] = ContextVar("mpcl_settings", default=None)
 
@@ -59,7 +62,7 @@ class Opening:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception | None):
+        if isinstance(error, Exception | None) and not isinstance(error, _PASSING):
             self.table = handshake(
                 self.peers,
                 self.caller,
@@ -154,6 +157,19 @@ def handshake(
     return dict(zip(numbers, columns, strict=False))
 
 
+@contextmanager
+def holding_errors(peers: Peers) -> Iterator[None]:
+    """An error ends the block and is left in the ledger, unless this rank is alone."""
+    try:
+        yield
+    except Exception as error:
+        if peers.size == 1 or isinstance(error, _PASSING):
+            raise
+        if isinstance(error, torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # they hold the block's tensors
+        peers.ledger.error = peers.ledger.error or error
+
+
 def taking_part(peers: Peers, work: Callable[[], _Result]) -> _Result:
     """Do `work`, whose collectives other ranks wait for. An error in it is left in the ledger.
 
@@ -162,14 +178,8 @@ def taking_part(peers: Peers, work: Callable[[], _Result]) -> _Result:
     """
     ledger, before = peers.ledger, peers.ledger.started
     for _ in range(2):
-        try:
+        with holding_errors(peers):
             return work()
-        except Exception as error:
-            if peers.size == 1 or isinstance(error, RankTimeoutError):
-                raise
-            if isinstance(error, torch.OutOfMemoryError):
-                traceback.clear_frames(error.__traceback__)  # they hold the first try's tensors
-            ledger.error = ledger.error or error
         for pending in list(ledger.unfinished):
             pending.wait()
         ledger.to_skip = ledger.started - before
@@ -191,7 +201,9 @@ def all_or_none(
 def raise_any_error(peers: Peers, caller: str, device: torch.device | None) -> None:
     """Of those that `taking_part` has left on any rank."""
     own = peers.ledger.take_error()
-    fault, _ = share_status(Fault(own, 1) if own else None, [peers], caller, {}, device)
+    # A rank that has lost a ring's buffers passes on zeros, which may make others fail too.
+    fault = Fault(own, 1 + isinstance(own, torch.OutOfMemoryError)) if own else None
+    fault, _ = share_status(fault, [peers], caller, {}, device)
     if fault:
         raise fault.error
 

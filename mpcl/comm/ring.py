@@ -28,7 +28,10 @@ class Ring:
     def visits(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
         peers = self._peers
         self._grads = {x: zero_grad(x.rows) if grad is None else grad for x, grad in grads.items()}
-        buffers = {x: _Buffers(layout, self._grads.get(x)) for x, layout in self._layouts.items()}
+        is_retry = peers.ledger.error is not None
+        buffers = {
+            x: _Buffers(layout, self._grads.get(x), is_retry) for x, layout in self._layouts.items()
+        }
 
         def messages(parcels: list[tuple[Parcel, int]], arrive: bool) -> list[tuple[Tensor, int]]:
             return [
@@ -97,7 +100,9 @@ class _Buffers:
     the GPU has caught up. A host that runs ahead would reserve new ones for every hop.
     """
 
-    def __init__(self, layout: _Layout, own_grad: Tensor | None) -> None:
+    def __init__(self, layout: _Layout, own_grad: Tensor | None, is_retry: bool) -> None:
+        # A second try passes on blocks that it never received. A score may use them as indices.
+        self._allocate = torch.zeros if is_retry else torch.empty
         self._layout, self._own_grad, own = layout, own_grad, layout.shard.rows
         self._allocated: dict[tuple[str, int], Tensor] = {}
         self._own_rows, self._grad_dtype = own.contiguous(), grad_dtype(own)
@@ -145,5 +150,7 @@ class _Buffers:
         if (kind, turn) not in self._allocated:
             like = self._own_rows
             dtype = like.dtype if kind == "rows" else self._grad_dtype
-            self._allocated[kind, turn] = like.new_empty(rows, *like.shape[1:], dtype=dtype)
+            self._allocated[kind, turn] = self._allocate(
+                rows, *like.shape[1:], dtype=dtype, device=like.device
+            )
         return self._allocated[kind, turn]

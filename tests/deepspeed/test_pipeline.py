@@ -251,7 +251,7 @@ def test_what_deepspeed_would_get_wrong_is_refused_on_every_stage():
         PipelineLoss(CLIP.loss())(None, None)
 
 
-def test_swavs_queue_resumes_through_client_state_and_its_loss_is_refused(tmp_path):
+def test_swavs_queue_resumes_with_the_optimizer_and_its_loss_is_refused(tmp_path):
     case = CASES[3]
 
     def work(rank):
@@ -265,10 +265,14 @@ def test_swavs_queue_resumes_through_client_state_and_its_loss_is_refused(tmp_pa
         engine.save_checkpoint(tmp_path, client_state={"loss": swav.state_dict()})
 
         engine, loss, swav = build()
-        _, client_state = engine.load_checkpoint(tmp_path)
-        with pytest.raises(ValueError, match="checkpoint leaves out the loss's state"):
+        engine.load_checkpoint(tmp_path)
+        check_train(engine, loss, reference=reference)
+
+        engine, loss, swav = build()
+        _, client_state = engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+        with pytest.raises(ValueError, match="comes with the optimizer's"):
             train(engine, loss)
         swav.load_state_dict(client_state["loss"])
-        check_train(engine, loss, reference=reference)
+        train(engine, loss)
 
     run_ranks(2, work)

@@ -22,6 +22,7 @@ from tests.deepspeed.engines import (
 )
 from tests.harness.compare import assert_equal, relative_error
 from tests.harness.ranks import run_ranks
+from tests.harness.stateful import OwnRows, closing_over_a_queue
 from tests.layouts.deepspeed_engine import two_passes
 from tests.layouts.towers import CLIP, Batch, Block, OneProcess, Towers, failing, own_generator
 
@@ -267,5 +268,34 @@ def test_a_layer_may_be_frozen_and_unfrozen_in_the_middle_of_training():
         two_passes(engine, CLIP.loss(), Batch(UNEVEN, dtype=torch.float32).chunks(rank))
         assert torch.equal(frozen.requires_grad_(), before)
         check_two_passes(engine, rank)
+
+    run_ranks(2, work)
+
+
+def test_the_state_of_a_loss_goes_with_the_engines_checkpoint(tmp_path):
+    class Pair(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(3, 8)
+
+        def forward(self, x):
+            return *super().forward(x).chunk(2, 1), 2.0
+
+    def work(rank):
+        def step(engine, loss):
+            torch.manual_seed(10 * engine.global_steps + rank)
+            chunks = torch.randn(5 + rank, 3).to(engine.get_data_types()[0]).split(3)
+            value = cached_backward(engine, loss, chunks)
+            engine.step()
+            return value
+
+        makers = [lambda: mpcl.whole_batch(OwnRows(4)), closing_over_a_queue]
+        for stage, make in enumerate(makers * 2):
+            settings = {"stage": stage} | ({"bf16": {"enabled": True}} if stage == 1 else {})
+            engine, loss = initialize(Pair(), **settings), make()
+            step(engine, loss)
+            engine.save_checkpoint(tmp_path / str(stage))
+            resumed = initialize(Pair(), **settings)
+            resumed.load_checkpoint(tmp_path / str(stage))
+            assert step(resumed, make()) == step(engine, loss), stage
 
     run_ranks(2, work)

@@ -31,6 +31,7 @@ from tests.examples.pretrain import (
 )
 from tests.harness.compare import TOLERANCE, assert_equal
 from tests.harness.docs import ROOT, blocks, free_port
+from tests.harness.stateful import closing_over_a_queue
 
 EMBEDDING, SIGLIP = EXAMPLES / "pretrain_embedding.py", EXAMPLES / "pretrain_siglip.py"
 DENSE = {EMBEDDING: reference.retrieval_loss, SIGLIP: reference.siglip_loss}
@@ -140,6 +141,17 @@ def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
     scalars = resumed[0][1]
     assert scalars.dtype == torch.float32 and torch.equal(scalars, whole[2][1])
     assert not torch.equal(scalars, scalars.bfloat16().float())
+
+
+@pytest.mark.parametrize("form", ["torch_dist", "torch"])
+def test_the_state_of_a_loss_goes_with_the_checkpoint(form, tmp_path, monkeypatch):
+    monkeypatch.setattr(mpcl, "SigLipLoss", lambda **_: closing_over_a_queue())
+    options = {"train-iters": 3, "lr": 0.01, "ckpt-format": form, "embed-dim": 16}
+    *_, whole = pretrain(SIGLIP, 4, options | PP2_DP2 | {"save": tmp_path, "save-interval": 2})
+    # Only a distributed checkpoint opens in another layout.
+    ranks, layout = (1, {}) if form == "torch_dist" else (4, PP2_DP2)
+    *_, (resumed,) = pretrain(SIGLIP, ranks, options | layout | {"load": tmp_path, "ckpt-step": 2})
+    assert_equal(resumed["loss"], whole[2]["loss"], TOLERANCE[torch.float32])
 
 
 def test_install_lets_the_wheels_pretrain_start_without_cpu_mode():

@@ -2,7 +2,9 @@
 
 import importlib.util
 import itertools
+import runpy
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -10,9 +12,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import mpcl
 from mpcl.integrations import open_clip as drop_ins
 from mpcl.losses import reference
 from mpcl.tools.bench.libraries import open_clip
+from tests.examples.test_losses import FOLDER, QUEUE, recipe
 from tests.harness.compare import assert_equal, relative_error
 
 pytestmark = pytest.mark.slow
@@ -146,6 +150,31 @@ def test_late_interaction_is_colpalis_but_for_its_padding(loss_module, monkeypat
     )
     # Its padding is zeros, which win wherever a passage's real tokens all score below 0.
     assert relative_error(peer(q, F.pad(p, (0, 0, 0, 1))), peer(q, p)) > 1e-3
+
+
+def test_the_recipes_are_lightlys_and_sentence_transformers(loss_module):
+    from sentence_transformers.sparse_encoder.losses import FlopsLoss
+
+    def lightly(name):
+        packages = ("models", "models.modules", "models.utils", "utils")
+        return loss_module(f"lightly.loss.{name}", *(f"lightly.{x}" for x in packages))
+
+    dino, splade = (runpy.run_path(str(FOLDER / f"{name}.py")) for name in ("dino", "splade"))
+    a, b = unit(ROWS, 4), unit(ROWS, 4)
+    koleo = lightly("koleo_loss").KoLeoLoss()
+    koleo.pairwise_distance.eps = 0.0  # it adds this to each coordinate, beside the one in the log
+    assert_same(dino["koleo"], koleo, a)
+    assert_equal(mpcl.sinkhorn(a), lightly("swav_loss").sinkhorn(a), 1e-10)
+    assert_same(recipe("vicreg"), lightly("vicreg_loss").VICRegLoss(), a, b)
+    assert_same(splade["flops"], FlopsLoss(None).compute_loss_from_embeddings, a)
+
+    ours, theirs = recipe("moco"), lightly("ntx_ent_loss").NTXentLoss(0.2, (QUEUE, 4)).double()
+    for step in range(4):
+        queries, keys = unit(QUEUE // 2, 4).requires_grad_(), unit(QUEUE // 2, 4)
+        if step < 2:  # their queue starts with random keys, and ours empty
+            ours(queries, keys), theirs(queries, keys)
+        else:
+            assert_same(partial(ours, keys=keys), partial(theirs, out1=keys), queries.detach())
 
 
 def test_ntxent_is_lightlys(loss_module):

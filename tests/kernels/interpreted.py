@@ -7,7 +7,7 @@ import torch
 
 import mpcl
 from mpcl.kernels import choose_kernel, triton_configs, triton_kernel
-from tests.harness.batches import every_option, gradients, make_batch
+from tests.harness.batches import every_formula, every_option, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 from tests.kernels.contract import CPU, LOSSES, Contract, batch_of, pairs
@@ -52,6 +52,11 @@ class TestInterpreted(Contract):
                 assert_equal(value, expected, 1e-5)
                 for name, grad in gradients(value, arguments).items():
                     assert_equal(grad, grads[name], 1e-5, name)
+
+    def test_retrieval_with_directions_and_ntxent(self):
+        for batch in every_formula([7]):
+            if batch.loss in ("RetrievalLoss", "NTXentLoss"):
+                batch.check(dtype=torch.float32, backend="triton", stats="all")
 
     def test_blocks_of_other_ranks(self):
         def work(rank):

@@ -150,7 +150,7 @@ def test_matryoshka_cuts_only_the_students_features():
         ),
         ("GistLoss", {"margin_strategy": "none"}, "margin_strategy must be 'absolute' or"),
         ("DistillClipLoss", {"distill_weight": -1}, "distill_weight must be from 0"),
-        ("NTXentLoss", {"backend": "triton"}, 'no Triton programs. Leave backend at "auto"'),
+        ("GistLoss", {"backend": "triton"}, 'no Triton programs. Leave backend at "auto"'),
     ],
 )
 def test_bad_options_are_named(loss, options, message):

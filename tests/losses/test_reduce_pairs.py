@@ -90,8 +90,11 @@ def test_dicts_of_any_dtype_and_shape_with_dropped_rows():
         for reduce, function, exchange in (
             ("logsumexp", score, "bidir"),
             ("sum", lambda *a: score(*a).exp(), "sliced"),
+            ("amax", score, "ring"),
         ):
-            found = mpcl.reduce_pairs(function, *own, weight, 0.5, reduce=reduce, exchange=exchange)
+            found = mpcl.reduce_pairs(
+                function, *own, weight, 0.5, reduce=reduce.lstrip("a"), exchange=exchange
+            )
             dense = getattr(
                 function({n: t[1:] for n, t in sides[0].items()}, sides[1], weight, 0.5), reduce
             )(1)
@@ -167,12 +170,13 @@ def test_tiles_shrink_with_what_score_allocates():
         assert tile_size.CPU_TILE_BYTES / 16 < largest_tile(tokens) <= tile_size.CPU_TILE_BYTES / 2
 
 
-def test_backward_repeats_the_autocast_of_forward():
+def test_cross_entropy_repeats_the_autocast_of_forward_in_backward():
     batch = make_batch("RetrievalLoss", [6], run=1)
     x = leaves(batch.arguments, torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
-        found = mpcl.reduce_pairs(lambda q, p, s: s * q @ p.T, *x.values()).sum()
-        expected = (x["logit_scale"] * x["queries"] @ x["passages"].T).float().logsumexp(1).sum()
+        found = mpcl.cross_entropy(lambda q, p, s: s * q @ p.T, *x.values()).sum()
+        logits = x["logit_scale"] * x["queries"] @ x["passages"].T
+        expected = F.cross_entropy(logits, torch.arange(6), reduction="sum")
     assert_equal(gradients(found, x)["passages"], gradients(expected, x)["passages"], 1e-5)
 
 
@@ -198,8 +202,10 @@ def test_a_bad_score_or_argument_on_one_rank_raises_on_all():
             ({"score": lambda a, b: dots(a, b).bernoulli_()}, ValueError, "draws random numbers"),
             ({"score": lambda a, b: NoBackward.apply(dots(a, b))}, NotImplementedError, "backward"),
             ({"score": lambda a, b: dots(a, b).fill_diagonal_(99)}, ValueError, "global_index"),
+            ({"score": lambda a, b: dots(a, b).log_softmax(0)}, ValueError, "different tiles"),
+            ({"score": lambda a, b: dots(a, b) / len(b)}, ValueError, "different tiles"),
             ({"score": None}, ValueError, "score must be a function"),
-            ({"reduce": "max"}, ValueError, "reduce must be 'logsumexp' or 'sum'"),
+            ({"reduce": "min"}, ValueError, "reduce must be 'logsumexp' or 'sum' or"),
             ({"rows": {"a": x, "b": x[1:]}}, ValueError, "rows must be .* of one length"),
             ({"columns": x[:, :1]}, ValueError, "the ranks disagree on columns"),
         ]:

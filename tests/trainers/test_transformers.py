@@ -6,6 +6,7 @@ from transformers import AutoModel, Trainer, TrainingArguments
 import mpcl
 from mpcl.integrations.transformers import ContrastiveTrainer
 from tests.harness.compare import assert_equal
+from tests.harness.stateful import OwnRows, closing_over_a_queue
 from tests.trainers.layouts import ALONE, DDP, LAYOUTS, SGD, each_layout, with_layout
 from tests.trainers.models import LOSSES, LR, OneProcess, dense_loss, pairs, two_towers
 
@@ -105,6 +106,21 @@ def test_a_resumed_run_ends_with_the_same_weights_which_open_without_mpcl(layout
     weights = layout.run(work)[0]
     opened = AutoModel.from_pretrained(tmp_path / "checkpoint-4")
     torch.testing.assert_close(dict(opened.named_parameters()), weights, rtol=0, atol=0)
+
+
+def test_a_functions_state_resumes_even_where_it_differs_by_rank(tmp_path):
+    def work(_):
+        for make in (lambda: mpcl.whole_batch(OwnRows(6)), closing_over_a_queue):
+            ends = []
+            for checkpoint in (None, str(tmp_path / "checkpoint-1")):
+                model = two_towers("clip")
+                settings = {"save_steps": 1, "save_strategy": "no" if checkpoint else "steps"}
+                outputs = {"outputs": lambda x, _: (x.image_embeds, x.text_embeds, 5.0)}
+                make_trainer(DDP, tmp_path, model, make(), settings, **outputs).train(checkpoint)
+                ends.append(DDP.weights(model))
+            torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+    DDP.run(work)
 
 
 def test_what_would_be_ignored_or_wrong_is_refused(tmp_path):

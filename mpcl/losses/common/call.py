@@ -233,9 +233,10 @@ def before_call(caller: str, options: Options) -> Iterator[None]:
     """An error in the block is raised on every rank. The others wait in their handshake."""
     try:
         yield
-    except Exception as error:
+    except Exception:
         peers = resolve(options.get("group")) if options.get("handshake", True) else Peers()
-        handshake(peers, caller, problem=error)
+        with Opening(caller, peers):
+            raise
 
 
 def is_finite_on_host(value: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mpcl.comm import Peers, RowCounts, Shard, all_or_none, handshake, zero_grad
+from mpcl.comm import Peers, RowCounts, Shard, all_or_none, handshake, holding_errors, zero_grad
 from mpcl.kernels import Score, ScoreTiles, Side, dots
 from mpcl.losses.common.base import Loss, Options
 from mpcl.losses.common.call import Call, Share, Stats
@@ -82,7 +82,8 @@ class TermReduction:
         totals = self._tiles.identity()
         # Outside autograd's Function, whose no_grad would hide a parameter that `score` reads.
         for columns, target, _ in self._walk({}):
-            self._tiles.add_to(totals, columns, target)
+            with holding_errors(self._peers):  # so that the blocks still travel
+                self._tiles.add_to(totals, columns, target)
         inputs, self._inputs = self._inputs, {}
         return _Reduced.apply((self, list(inputs), totals), *inputs.values())
 
@@ -105,9 +106,11 @@ class TermReduction:
             again = self._tiles.identity() if self._caller else None
             for columns, target, of_visited in self._walk(of_columns):
                 all_grads = of_rows, of_visited, of_shared
-                self._tiles.backward(columns, target, totals, upstream, all_grads, again)
+                with holding_errors(self._peers):
+                    self._tiles.backward(columns, target, totals, upstream, all_grads, again)
             if again is not None and self._peers.ledger.error is None:
-                self._tiles.check_repeated(totals, again)
+                with holding_errors(self._peers):
+                    self._tiles.check_repeated(totals, again)
             return {key: grad.to(learning[key].dtype) for key, grad in grads.items()}
 
         if self._caller is None:

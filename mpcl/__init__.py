@@ -1,10 +1,10 @@
 """Contrastive losses that give the gradient of the whole batch in any parallel layout."""
 
 from mpcl import integrations as integrations
-from mpcl.comm import all_gather, neighbour_exchange, neighbour_exchange_bidir
+from mpcl.comm import all_gather, global_mean, neighbour_exchange, neighbour_exchange_bidir
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError, ReplayError
 from mpcl.losses.clip import ClipLoss, image_text_contrastive_loss
-from mpcl.losses.custom import cross_entropy, global_index, global_mean, reduce_pairs
+from mpcl.losses.custom import cross_entropy, global_index, reduce_pairs
 from mpcl.losses.distill_clip import DistillClipLoss
 from mpcl.losses.gist import GistLoss
 from mpcl.losses.late_interaction import LateInteractionLoss

@@ -3,11 +3,12 @@
 from mpcl.comm.collectives import (
     Transfer,
     all_gather,
+    global_mean,
     neighbour_exchange,
     neighbour_exchange_bidir,
     swap,
 )
-from mpcl.comm.exchange import EXCHANGES, open_exchange
+from mpcl.comm.exchange import EXCHANGES, Walker, open_exchange
 from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
 from mpcl.comm.handshake import (
     Fault,
@@ -42,6 +43,7 @@ __all__ = [
     "Traffic",
     "Transfer",
     "Visit",
+    "Walker",
     "all_gather",
     "all_max",
     "all_or_none",
@@ -52,6 +54,7 @@ __all__ = [
     "engine_group",
     "gather_objects",
     "gather_rows",
+    "global_mean",
     "handshake",
     "holding_errors",
     "metered",

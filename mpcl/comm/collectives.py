@@ -5,12 +5,14 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from mpcl.comm import wire
-from mpcl.comm.groups import GroupLike, Peers, resolve
+from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, resolve
 from mpcl.comm.handshake import Opening, handshake, taking_part
 from mpcl.comm.rows import RowCounts, gather_rows, reduce_scatter_rows
 from mpcl.comm.wire import never_compiled
+from mpcl.validation import describe
 
 _GRAD_MODES = ("sum", "local", "none")
 _Result = TypeVar("_Result")
@@ -68,6 +70,42 @@ def neighbour_exchange_bidir(
     tensors = {"to_left": to_left, "to_right": to_right}
     from_right, from_left = _shift(resolve(group), "neighbour_exchange_bidir", tensors, [-1, 1])
     return from_right, from_left
+
+
+@never_compiled
+def global_mean(
+    values: Tensor,
+    group: GroupLike = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    *,
+    dim: int | Sequence[int] | None = None,
+) -> Tensor:
+    """The mean of all ranks' values, on every rank, in float32 or better; 0 if there are none.
+
+    With W ranks each value gets W times its gradient, so that an engine which averages over the
+    ranks has the true one. Backward communicates, so every rank must run it.
+
+    Args:
+        dim: the dimensions to reduce, by default all. The ranks may differ only in those.
+
+    Example:
+        >>> global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
+        tensor([2., 4.])
+    """
+    with Opening("global_mean", resolve(group)) as opening:
+        opening.set_timeout(timeout)
+        if not isinstance(values, Tensor) or values.is_complex():
+            raise ValueError(f"values must be a tensor; got {describe(values)}.")
+        opening.device, dims = values.device, _checked_dims(values, dim)
+        total = values.sum(dims, dtype=torch.promote_types(values.dtype, torch.float32))
+        opening.settings["the result's shape"] = list(total.shape)
+        opening.numbers["count"] = values.numel() // max(total.numel(), 1)
+        opening.note_graphs([total])
+        if opening.peers.size == 1:
+            return total / max(opening.numbers["count"], 1)
+        buffers = _mean_buffers(opening.peers, total)
+    count = max(sum(opening.table["count"]), 1)
+    return _Mean.apply(opening.joining([total])[0], buffers, count, opening.peers)
 
 
 class Transfer(NamedTuple):
@@ -191,3 +229,32 @@ class _Swap(torch.autograd.Function):
         if ctx.caller:
             _meet_in_backward(ctx.peers, ctx.caller, gradients[0])
         return None, None, None, *_Swap.apply(ctx.peers, ctx.caller, ctx.transfers_back, *gradients)
+
+
+class _Mean(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Tensor, buffers: list[Tensor], count: float, peers: Peers) -> Tensor:
+        ctx.count, ctx.peers, (own, result) = count, peers, buffers
+        return result.copy_(wire.all_sum(peers, own).div_(count))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # The ranks' upstreams differ where each sets its own rows against the mean.
+        with Opening("the backward of global_mean", ctx.peers, upstream.device):
+            own, result = _mean_buffers(ctx.peers, upstream)
+        return result.copy_(wire.all_sum(ctx.peers, own).div_(ctx.count)), None, None, None
+
+
+def _mean_buffers(peers: Peers, x: Tensor) -> list[Tensor]:
+    """What travels, in one dtype for all ranks, and the result. Both precede the handshake."""
+    own = torch.empty(x.shape, dtype=torch.float64, device=peers.device(x.device))
+    return [own.copy_(x.detach()), x.new_empty(x.shape)]
+
+
+def _checked_dims(values: Tensor, dim: Any) -> list[int] | None:
+    dims = list(dim) if isinstance(dim, list | tuple) else [dim]
+    is_valid = all(isinstance(d, int) and -values.ndim <= d < values.ndim for d in dims)
+    if dim is not None and not (dims and is_valid):
+        raise ValueError(f"dim={dim!r} names no dimensions of values, {describe(values)}.")
+    return None if dim is None else dims

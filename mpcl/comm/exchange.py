@@ -1,5 +1,6 @@
-"""Chooses how the ranks see each other's rows, and holds the two ways that gather them."""
+"""How the ranks see each other's rows: the choice, the two ways that gather, and the walk."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from mpcl.comm.rows import (
     start_reduce_scatter_rows,
     zero_grad,
 )
+from mpcl.comm.wire import all_max, all_sum
 
 EXCHANGES = ("auto", "gather", "sliced", *LANES)
 
@@ -180,3 +182,60 @@ class SlicedGather:
     def _add_reduced(self, reducing: dict[Shard, Callable[[], Tensor]], index: int) -> None:
         for shard in list(reducing):
             self._grads[shard][self._own(shard, index)].add_(reducing.pop(shard)())
+
+
+class Walker:
+    """Shows a rank every rank's columns, for any kind of term.
+
+    `shards[0]` holds the features, and the others travel with it. A rank's vectors over all N
+    columns are in the order of its visits, which differs between ranks in a ring.
+    """
+
+    def __init__(self, exchange: str, peers: Peers, shards: Sequence[Shard]) -> None:
+        self.exchange = open_exchange(exchange, peers, shards)
+        self.peers, self._shard = peers, shards[0]
+        self.own = self._shard.counts.span(peers.rank)
+
+    def walk(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
+        """One pass. A rank that has failed computes nothing, but still passes the blocks on."""
+        for visit in self.exchange.visits(grads):
+            if self.peers.ledger.error is None:
+                yield visit
+
+    def place_of(self, index: Tensor) -> Tensor:
+        """Where the batch's columns of that index stand in the order of the visits."""
+        return index if self._order is None else self._order.argsort()[index]
+
+    def own_sum(self, sums: Tensor) -> Tensor:
+        """This rank's columns' sums over all ranks' rows."""
+        return all_sum(self.peers, self._in_batch_order(sums))[..., self.own]
+
+    def own_lse(self, peaks: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for a logsumexp, given as maxima and the sums of exponentials below them."""
+        if self.peers.size == 1:
+            return peaks, sums
+        top = all_max(self.peers, self._in_batch_order(peaks))
+        rescaled = (peaks - self._in_visit_order(top)).exp_().mul_(sums)
+        if self._order is not None:
+            rescaled = self._in_batch_order(rescaled)
+        return top[..., self.own], all_sum(self.peers, rescaled)[..., self.own]
+
+    def of_all_ranks(self, vectors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each over every column, from each rank's `[K, its own columns]`."""
+        if self.peers.size == 1:
+            return vectors
+        own = torch.stack([x.T for x in vectors], 1)
+        gathered = gather_rows(self.peers, own, self._shard.counts).movedim(0, -1)
+        return self._in_visit_order(gathered).contiguous().unbind()
+
+    @functools.cached_property
+    def _order(self) -> Tensor | None:
+        return self.exchange.order(self._shard)
+
+    def _in_batch_order(self, x: Tensor) -> Tensor:
+        """Always a contiguous copy, which a collective may overwrite."""
+        copy = x.new_empty(x.shape)
+        return copy.copy_(x) if self._order is None else copy.index_copy_(-1, self._order, x)
+
+    def _in_visit_order(self, x: Tensor) -> Tensor:
+        return x if self._order is None else x[..., self._order]

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ from mpcl.comm.groups import Peers
 from mpcl.comm.presence import Rendezvous, drop_out, failure_of
 from mpcl.comm.rows import RowCounts
 from mpcl.errors import RankMismatchError, RankTimeoutError
+from mpcl.validation import positive
 
 _MESSAGE_LENGTH = 16
 _DIGEST_BYTES = 6  # exact in float64
@@ -71,6 +73,9 @@ class Opening:
                 problem=error,
                 device=self.device,
             )
+
+    def set_timeout(self, timeout: float) -> None:
+        self.peers = replace(self.peers, timeout=positive("timeout", timeout))
 
     def note_graphs(self, tensors: Sequence[object]) -> None:
         """For `joining`. Which of them need a gradient travels as the bits of one float64."""

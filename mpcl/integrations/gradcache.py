@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.comm import GroupLike, all_gather
-from mpcl.losses.common.inputs import describe
 from mpcl.step import Layout, RandomState, ReplayTolerance
 from mpcl.step.keep import Budget
 from mpcl.step.microbatches import Microbatches
 from mpcl.step.private import pytree
 from mpcl.step.replay import ReplayCheck, check_tolerance, forget_cached_weights, without_fast_path
 from mpcl.step.state import Habits, State
+from mpcl.validation import describe
 
 __all__ = ["cached", "cat_input_tensor", "gather_input_tensor"]
 

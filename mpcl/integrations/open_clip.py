@@ -10,7 +10,8 @@ from torch import Tensor
 
 from mpcl.comm import GroupLike
 from mpcl.losses import clip, distill_clip, siglip
-from mpcl.losses.common.base import Arguments, Loss, Scorer, one_of
+from mpcl.losses.common.base import Arguments, Loss, Scorer
+from mpcl.validation import one_of
 
 __all__ = ["ClipLoss", "DistillClipLoss", "SigLipLoss"]
 

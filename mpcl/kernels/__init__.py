@@ -22,6 +22,8 @@ from mpcl.kernels.matmul import (
     float32_products,
     forced_route,
     full_precision,
+    margin_threshold,
+    nan_unless_finite,
     processor,
     row_dots,
 )
@@ -58,6 +60,8 @@ __all__ = [
     "forced_route",
     "full_precision",
     "large_empty",
+    "margin_threshold",
+    "nan_unless_finite",
     "processor",
     "row_dots",
     "swapped_cross_entropy",

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from mpcl.kernels.float16 import half_product, scaled_float16, to_float16
-from mpcl.kernels.interface import Grads, Operand
+from mpcl.kernels.interface import Grads, Operand, compute_dtype
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 # Elementwise products are made a strip of rows at a time, which bounds their temporaries.
@@ -141,6 +141,23 @@ def row_dots(x: Tensor, y: Tensor, dtype: torch.dtype) -> Tensor:
     for p, q, out in zip(x.split(rows), y.split(rows), dots.split(rows), strict=True):
         torch.sum(p * q.to(dtype), 1, out=out)
     return dots
+
+
+def margin_threshold(rows: Tensor, positives: Tensor, margin: float) -> Tensor:
+    """Each row's dot product with its positive, plus the margin."""
+    dtype = compute_dtype(rows.dtype)
+    # A copy of the positive must not exceed it just because a matmul rounds differently.
+    norms = (row_dots(rows, rows, dtype) * row_dots(positives, positives, dtype)).sqrt()
+    rounding = (4 + rows.shape[1] ** 0.5) * torch.finfo(dtype).eps * norms
+    return row_dots(rows, positives, dtype) + margin + rounding
+
+
+def nan_unless_finite(*tensors: Tensor) -> Tensor:
+    """0, or NaN if any holds a NaN or an infinity. One pass, no temporary and no host sync."""
+    searched = [x.detach() for x in tensors if x.is_floating_point() and x.numel()]
+    if not searched:
+        return tensors[0].new_zeros(())
+    return torch.stack([extreme for x in searched for extreme in x.aminmax()]).mul(0).sum()
 
 
 @functools.cache

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from mpcl.comm import all_sum, never_compiled
 from mpcl.kernels import CrossEntropy, compute_dtype
-from mpcl.losses.common.base import Options, number
+from mpcl.losses.common.base import Options
 from mpcl.losses.common.call import Call, Share, before_call
 from mpcl.losses.common.fused import PairedLoss, Pairs
-from mpcl.losses.common.inputs import Inputs, describe
+from mpcl.losses.common.inputs import Inputs
 from mpcl.losses.common.logits import Logits, logit_stats
+from mpcl.validation import describe, number
 
 
 class ClipLoss(PairedLoss):
@@ -63,14 +64,8 @@ class ClipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
-        return self.run(
-            Call(self),
-            image_features,
-            text_features,
-            logit_scale,
-            image_ids=image_ids,
-            text_ids=text_ids,
-        )
+        ids = {"image_ids": image_ids, "text_ids": text_ids}
+        return self.run(Call(self), image_features, text_features, logit_scale, **ids)
 
     def _compute(self, logits: Logits, batch: Pairs) -> Share:
         if batch.ids or self.label_smoothing:
@@ -121,19 +116,10 @@ class ClipLoss(PairedLoss):
         return logits.to_share(total, count, logit_stats(logits, diagonal, sums))
 
     def _check(
-        self,
-        inputs: Inputs,
-        image_features: Any,
-        text_features: Any,
-        logit_scale: Any,
-        *,
-        image_ids: Any = None,
-        text_ids: Any = None,
+        self, inputs: Inputs, image_features: Any, text_features: Any, logit_scale: Any, **ids: Any
     ) -> Pairs:
         inputs.settings["label_smoothing"] = self.label_smoothing
-        return self._check_pairs(
-            inputs, image_features, text_features, logit_scale, image_ids, text_ids
-        )
+        return self._check_pairs(inputs, image_features, text_features, logit_scale, **ids)
 
 
 def _sum_and_backpropagate(

@@ -1,12 +1,10 @@
 """What a loss of your own is written with."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from mpcl.comm import (
     DEFAULT_TIMEOUT,
@@ -16,15 +14,15 @@ from mpcl.comm import (
     Peers,
     RowCounts,
     all_or_none,
-    all_sum,
     handshake,
     never_compiled,
     resolve,
 )
-from mpcl.kernels import HALF_DTYPES, REDUCTIONS, Score, Side, compute_dtype
-from mpcl.losses.common.base import announce, one_of, positive
+from mpcl.kernels import HALF_DTYPES, REDUCTIONS, Score, Side
+from mpcl.losses.common.base import announce
 from mpcl.losses.common.formula import Term, TermReduction, softmax_loss
-from mpcl.losses.common.inputs import INTEGER_DTYPES, check_device, describe
+from mpcl.losses.common.inputs import INTEGER_DTYPES, check_device
+from mpcl.validation import describe, one_of
 
 # Which of them learn travels as the bits of one float64.
 _MOST_TENSORS = 50
@@ -153,76 +151,11 @@ def global_index(x: Rows, group: GroupLike = None, timeout: float = DEFAULT_TIME
         tensor([0, 1, 2])
     """
     with Opening("global_index", resolve(group)) as opening:
-        _set_timeout(opening, timeout)
+        opening.set_timeout(timeout)
         first = next(iter(_side("x", x, Peers()).values()))
         opening.device, opening.numbers["rows"] = first.device, len(first)
         index = torch.arange(len(first), device=first.device)
     return index.add_(opening.counts("rows").starts[opening.peers.rank])
-
-
-@never_compiled
-def global_mean(
-    values: Tensor,
-    group: GroupLike = None,
-    timeout: float = DEFAULT_TIMEOUT,
-    *,
-    dim: int | Sequence[int] | None = None,
-) -> Tensor:
-    """The mean of all ranks' values, on every rank, in float32 or better; 0 if there are none.
-
-    With W ranks each value gets W times its gradient, so that an engine which averages over the
-    ranks has the true one. Backward communicates, so every rank must run it.
-
-    Args:
-        dim: the dimensions to reduce, by default all. The ranks may differ only in those.
-
-    Example:
-        >>> global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
-        tensor([2., 4.])
-    """
-    with Opening("global_mean", resolve(group)) as opening:
-        _set_timeout(opening, timeout)
-        if not isinstance(values, Tensor) or values.is_complex():
-            raise ValueError(f"values must be a tensor; got {describe(values)}.")
-        opening.device, dims = values.device, _checked_dims(values, dim)
-        total = values.sum(dims, dtype=compute_dtype(values.dtype))
-        opening.settings["the result's shape"] = list(total.shape)
-        opening.numbers["count"] = values.numel() // max(total.numel(), 1)
-        opening.note_graphs([total])
-        if opening.peers.size == 1:
-            return total / max(opening.numbers["count"], 1)
-        buffers = _mean_buffers(opening.peers, total)
-    count = max(sum(opening.table["count"]), 1)
-    return _Mean.apply(opening.joining([total])[0], buffers, count, opening.peers)
-
-
-class _Mean(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, buffers: list[Tensor], count: float, peers: Peers) -> Tensor:
-        ctx.count, ctx.peers, (own, result) = count, peers, buffers
-        return result.copy_(all_sum(peers, own).div_(count))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # The ranks' upstreams differ where each sets its own rows against the mean.
-        with Opening("the backward of global_mean", ctx.peers, upstream.device):
-            own, result = _mean_buffers(ctx.peers, upstream)
-        return result.copy_(all_sum(ctx.peers, own).div_(ctx.count)), None, None, None
-
-
-def _mean_buffers(peers: Peers, x: Tensor) -> list[Tensor]:
-    """What travels, in one dtype for all ranks, and the result. Both precede the handshake."""
-    own = torch.empty(x.shape, dtype=torch.float64, device=peers.device(x.device))
-    return [own.copy_(x.detach()), x.new_empty(x.shape)]
-
-
-def _checked_dims(values: Tensor, dim: Any) -> list[int] | None:
-    dims = list(dim) if isinstance(dim, list | tuple) else [dim]
-    is_valid = all(isinstance(d, int) and -values.ndim <= d < values.ndim for d in dims)
-    if dim is not None and not (dims and is_valid):
-        raise ValueError(f"dim={dim!r} names no dimensions of values, {describe(values)}.")
-    return None if dim is None else dims
 
 
 class _Cancellation:
@@ -270,10 +203,6 @@ class _Cancellation:
             )
 
 
-def _set_timeout(opening: Opening, timeout: float) -> None:
-    opening.peers = replace(opening.peers, timeout=positive("timeout", timeout))
-
-
 def _check_term(
     opening: Opening,
     score: Any,
@@ -283,7 +212,7 @@ def _check_term(
     exchange: str,
     timeout: float,
 ) -> tuple[Side, Side]:
-    _set_timeout(opening, timeout)
+    opening.set_timeout(timeout)
     if not callable(score):
         raise ValueError(f"score must be a function of (rows, columns); got {describe(score)}.")
     a, b = _side("rows", rows, opening.peers), _side("columns", columns, opening.peers)

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from mpcl.comm import never_compiled
 from mpcl.kernels import dots
-from mpcl.losses.common.base import Options, number
+from mpcl.losses.common.base import Options
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
 from mpcl.losses.common.inputs import Features, Inputs, Scalar, check_same_rows
+from mpcl.validation import number
 
 
 class _Batch(NamedTuple):

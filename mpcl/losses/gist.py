@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import never_compiled
-from mpcl.kernels import Runs, dots
-from mpcl.losses.common.base import Arguments, Options, number, one_of
+from mpcl.kernels import Runs, dots, margin_threshold
+from mpcl.losses.common.base import Arguments, Options
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
 from mpcl.losses.common.inputs import Features, Inputs, Scalar
-from mpcl.losses.common.logits import margin_threshold
 from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
+from mpcl.validation import number, one_of
 
 
 class _Batch(NamedTuple):

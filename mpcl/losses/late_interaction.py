@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mpcl.comm import never_compiled
 from mpcl.kernels import Runs, Side
-from mpcl.losses.common.base import Arguments, Options, one_of
+from mpcl.losses.common.base import Arguments, Options
 from mpcl.losses.common.call import Share
 from mpcl.losses.common.formula import Formula, FormulaLoss, Term
-from mpcl.losses.common.inputs import Features, Inputs, Scalar, describe
+from mpcl.losses.common.inputs import Features, Inputs, Scalar
 from mpcl.losses.common.run_lengths import checked_runs, with_joinable_counts
+from mpcl.validation import describe, one_of
 
 
 class _Batch(NamedTuple):

@@ -8,20 +8,13 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import also_agreeing, never_compiled
-from mpcl.losses.common.base import (
-    Arguments,
-    Loss,
-    Scorer,
-    announce,
-    number,
-    overrides_forward,
-    whole,
-)
+from mpcl.losses.common.base import Arguments, Loss, Scorer, announce, overrides_forward
 from mpcl.losses.common.call import Call, before_call
 from mpcl.losses.common.fused import PairwiseLoss
 from mpcl.losses.common.inputs import Inputs, Prefixes
 from mpcl.losses.distill_clip import DistillClipLoss
 from mpcl.losses.gist import GistLoss
+from mpcl.validation import number, whole
 
 
 class MatryoshkaLoss(Loss):

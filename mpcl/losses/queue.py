@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.comm import GroupLike, Opening, Peers, all_or_none, gather_rows, never_compiled, resolve
-from mpcl.losses.common.base import announce, checked, whole
-from mpcl.losses.common.inputs import check_device, describe, nan_unless_finite
+from mpcl.kernels import nan_unless_finite
+from mpcl.losses.common.base import announce, checked
+from mpcl.losses.common.inputs import check_device
+from mpcl.validation import describe, whole
 
 STATE_FORMAT = 1
 

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from mpcl.comm import Shard, never_compiled
 from mpcl.kernels import CrossEntropy, Runs
-from mpcl.losses.common.base import Arguments, Options, number, one_of
+from mpcl.losses.common.base import Arguments, Options
 from mpcl.losses.common.call import Call, Share
 from mpcl.losses.common.fused import PairwiseLoss
 from mpcl.losses.common.inputs import Features, Inputs, Scalar
 from mpcl.losses.common.logits import Ids, Logits, Product, logit_stats
 from mpcl.losses.common.run_lengths import checked_runs, in_runs, with_joinable_counts
+from mpcl.validation import number, one_of
 
 DIRECTIONS = ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")
 HARDNESS_MODES = (None, "in_batch_negatives", "hard_negatives", "all_negatives")

@@ -41,12 +41,7 @@ class SigLipLoss(PairedLoss):
     positional = ("image_features", "text_features", "logit_scale", "logit_bias")
     once_remedy = "Pass one image for each of the rank's texts, in their order."
 
-    def __init__(
-        self,
-        *,
-        duplicates: str = "positive",
-        **options: Unpack[Options],
-    ) -> None:
+    def __init__(self, *, duplicates: str = "positive", **options: Unpack[Options]) -> None:
         super().__init__(options, duplicates)
 
     @never_compiled
@@ -60,15 +55,8 @@ class SigLipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
-        return self.run(
-            Call(self),
-            image_features,
-            text_features,
-            logit_scale,
-            logit_bias,
-            image_ids=image_ids,
-            text_ids=text_ids,
-        )
+        ids = {"image_ids": image_ids, "text_ids": text_ids}
+        return self.run(Call(self), image_features, text_features, logit_scale, logit_bias, **ids)
 
     def rows_stand_alone(self) -> bool:
         return True
@@ -86,11 +74,7 @@ class SigLipLoss(PairedLoss):
         text_features: Any,
         logit_scale: Any,
         logit_bias: Any,
-        *,
-        image_ids: Any = None,
-        text_ids: Any = None,
+        **ids: Any,
     ) -> Pairs:
-        pairs = self._check_pairs(
-            inputs, image_features, text_features, logit_scale, image_ids, text_ids
-        )
+        pairs = self._check_pairs(inputs, image_features, text_features, logit_scale, **ids)
         return pairs._replace(bias=inputs.scalar("logit_bias", logit_bias))

@@ -16,8 +16,8 @@ from mpcl.comm import (
     resolve,
 )
 from mpcl.kernels import ABSENT, TransportPlan, column_peaks, compute_dtype, full_precision
-from mpcl.losses.common.base import positive, whole
 from mpcl.losses.common.inputs import Inputs, check_device
+from mpcl.validation import positive, whole
 
 # The scalings can grow by rows × prototypes per iteration. They are folded into the exponent
 # this often, before they overflow or magnify what was clamped.

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.comm import RowCounts, gather_rows, never_compiled
-from mpcl.kernels import large_empty, swapped_cross_entropy
-from mpcl.losses.common.base import Arguments, Loss, Options, one_of, positive, whole
+from mpcl.kernels import large_empty, nan_unless_finite, swapped_cross_entropy
+from mpcl.losses.common.base import Arguments, Loss, Options
 from mpcl.losses.common.call import Call, Share, before_call
-from mpcl.losses.common.inputs import FLOAT_DTYPES, Features, Inputs, describe, nan_unless_finite
+from mpcl.losses.common.inputs import FLOAT_DTYPES, Features, Inputs
 from mpcl.losses.queue import QueueState
 from mpcl.losses.sinkhorn import balanced
+from mpcl.validation import describe, one_of, positive, whole
 
 
 def _per_head(name: str, value: Any) -> dict[str, Any]:

@@ -24,7 +24,6 @@ from mpcl.comm import (
 from mpcl.errors import NonFiniteError, RankMismatchError, RankTimeoutError
 from mpcl.losses.clip import image_text_contrastive_loss
 from mpcl.losses.common.base import Loss, Scorer, overrides_forward, watching
-from mpcl.losses.common.inputs import describe
 from mpcl.losses.swav import swav_loss
 from mpcl.step import private
 from mpcl.step.faults import Faults
@@ -32,6 +31,7 @@ from mpcl.step.graph import leaves_behind
 from mpcl.step.loss_state import Advances
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, tensors_of
 from mpcl.step.whole_batch import WholeBatch
+from mpcl.validation import describe
 
 LossLike: TypeAlias = Callable[..., Tensor]
 _Result = TypeVar("_Result")

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from mpcl.losses.common.base import Loss
-from mpcl.losses.common.inputs import describe
 from mpcl.step.graph import is_parameter
 from mpcl.step.private import outside_compilation, pytree
+from mpcl.validation import describe
 
 MICROBATCH_LOSS, REPORT = "microbatch_loss", "report"
 _SEARCH_DEPTH = 3

@@ -22,5 +22,5 @@ def test_a_state_by_rank_opens_on_as_many_ranks_and_no_other_number():
         ValueError, match="differs between 2 data-parallel ranks, and there are now 1"
     ):
         load_saved_state(loss, stored, Peers())
-    with pytest.raises(ValueError, match="has format 3. Upgrade mpcl"):
+    with pytest.raises(ValueError, match=r"has format 3. Upgrade mpcl"):
         load_saved_state(loss, stored | {"mpcl_format": 3}, Peers())

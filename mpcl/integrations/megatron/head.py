@@ -13,7 +13,7 @@ from mpcl.integrations.head import capped_scale, normalized
 from mpcl.integrations.megatron.pooling import POOLINGS, Split, pool
 from mpcl.integrations.megatron.private import setting
 from mpcl.kernels import compute_dtype
-from mpcl.losses.common.base import one_of
+from mpcl.validation import one_of
 
 
 class ContrastiveHead(nn.Module):

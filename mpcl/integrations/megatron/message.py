@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mpcl.integrations.megatron import private
 from mpcl.integrations.megatron.groups import Groups
-from mpcl.losses.common.inputs import describe
 from mpcl.step import Message
+from mpcl.validation import describe
 
 
 class MegatronMessage(Message):

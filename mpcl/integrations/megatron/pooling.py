@@ -8,8 +8,9 @@ from torch import Tensor
 
 from mpcl.comm import Peers, all_max, all_sum
 from mpcl.kernels import Runs, compute_dtype
-from mpcl.losses.common.inputs import INTEGER_DTYPES, describe
+from mpcl.losses.common.inputs import INTEGER_DTYPES
 from mpcl.step.private import assert_on_device
+from mpcl.validation import describe
 
 POOLINGS = ("mean", "first", "last")
 

@@ -16,7 +16,7 @@ from mpcl.integrations.megatron.buckets import prefetching, reducing_in_order, r
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.message import MegatronMessage
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
-from mpcl.losses.common.base import Loss, whole
+from mpcl.losses.common.base import Loss
 from mpcl.step import (
     Counts,
     Keep,
@@ -29,6 +29,7 @@ from mpcl.step import (
     check_options,
     patched,
 )
+from mpcl.validation import whole
 
 Results = list[dict[str, Tensor]]
 Once = int | Literal["split"]

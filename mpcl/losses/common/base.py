@@ -1,12 +1,10 @@
 """What the step and the adapters know of a loss: its options, its arguments and its state."""
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from numbers import Integral, Real
 from typing import Any, Protocol, TypedDict, cast
 
 import torch
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import DEFAULT_TIMEOUT, EXCHANGES, GroupLike, Peers, resolve
 from mpcl.kernels import BACKENDS
+from mpcl.validation import one_of, positive
 
 Arguments = Mapping[str, Any]
 _watchers: ContextVar[tuple[Callable[[object], None], ...]] = ContextVar(
@@ -70,32 +69,6 @@ def checked(given: Mapping[str, Any]) -> Options:
             "the device's values on the host. Drop one or the other."
         )
     return cast(Options, options)
-
-
-def one_of(name: str, value: Any, choices: Sequence[object]) -> Any:
-    if value not in choices:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}.")
-    return value
-
-
-def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    if not isinstance(value, Real) or not math.isfinite(value):
-        raise ValueError(f"{name} must be a finite number; got {value!r}.")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be from {low:g} to {high:g}; got {value!r}.")
-    return float(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if number(name, value) <= 0:
-        raise ValueError(f"{name} must be greater than 0; got {value!r}.")
-    return float(value)
-
-
-def whole(name: str, value: Any, low: int) -> int:
-    if not isinstance(value, Integral) or int(value) < low:
-        raise ValueError(f"{name} must be an integer of at least {low}; got {value!r}.")
-    return int(value)
 
 
 class Scorer(Protocol):

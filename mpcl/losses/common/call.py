@@ -29,16 +29,9 @@ from mpcl.comm import (
     taking_part,
 )
 from mpcl.errors import RankMismatchError
-from mpcl.kernels import compute_dtype, full_precision
+from mpcl.kernels import compute_dtype, full_precision, nan_unless_finite
 from mpcl.losses.common.base import Loss, Options, announce
-from mpcl.losses.common.inputs import (
-    Features,
-    Inputs,
-    Prefixes,
-    Scalar,
-    check_device,
-    nan_unless_finite,
-)
+from mpcl.losses.common.inputs import Features, Inputs, Prefixes, Scalar, check_device
 from mpcl.losses.common.nonfinite import report_nonfinite
 
 # A scale that was averaged over another number of microbatches may differ in its last bits.

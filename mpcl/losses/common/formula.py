@@ -12,12 +12,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mpcl.comm import Peers, RowCounts, Shard, all_or_none, handshake, holding_errors, zero_grad
-from mpcl.kernels import Score, ScoreTiles, Side, dots
+from mpcl.comm import (
+    Peers,
+    RowCounts,
+    Shard,
+    Walker,
+    all_or_none,
+    handshake,
+    holding_errors,
+    zero_grad,
+)
+from mpcl.kernels import Score, ScoreTiles, Side, dots, nan_unless_finite
 from mpcl.losses.common.base import Loss, Options
 from mpcl.losses.common.call import Call, Share, Stats
-from mpcl.losses.common.inputs import Features, Inputs, Scalar, nan_unless_finite
-from mpcl.losses.common.logits import Columns, mean_logits, recall
+from mpcl.losses.common.inputs import Features, Inputs, Scalar
+from mpcl.losses.common.logits import mean_logits, recall
 
 Batch = TypeVar("Batch")
 
@@ -74,7 +83,7 @@ class TermReduction:
         )
         self._shards = {name: Shard(x.detach(), term.counts) for name, x in term.columns.items()}
         self._learning = {name for name, x in term.columns.items() if x.requires_grad}
-        self._columns = Columns(exchange, peers, list(self._shards.values()))
+        self._columns = Walker(exchange, peers, list(self._shards.values()))
         self._target = None if term.target is None else self._columns.place_of(term.target)
 
     def totals(self) -> Tensor:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from mpcl.comm import Shard, taking_part
 from mpcl.kernels import Runs, choose_kernel
-from mpcl.losses.common.base import Arguments, Loss, Options, Scorer, one_of
+from mpcl.losses.common.base import Arguments, Loss, Options, Scorer
 from mpcl.losses.common.call import Call, Share, with_gradients
 from mpcl.losses.common.inputs import Features, Inputs, Scalar, check_same_rows, check_same_width
 from mpcl.losses.common.logits import Ids, Logits, Product, ranking_stats
+from mpcl.validation import one_of
 
 Batch = TypeVar("Batch")
 
@@ -90,7 +91,14 @@ class PairedLoss(PairwiseLoss[Pairs]):
         self.duplicates: str = one_of("duplicates", duplicates, ("positive", "ignore"))
 
     def _check_pairs(
-        self, inputs: Inputs, images: Any, texts: Any, scale: Any, image_ids: Any, text_ids: Any
+        self,
+        inputs: Inputs,
+        images: Any,
+        texts: Any,
+        scale: Any,
+        *,
+        image_ids: Any = None,
+        text_ids: Any = None,
     ) -> Pairs:
         images, texts = inputs.features(image_features=images, text_features=texts)
         scale = inputs.scalar("logit_scale", scale)

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mpcl.comm import Peers, RowCounts, Shard
-from mpcl.kernels import compute_dtype
+from mpcl.kernels import compute_dtype, nan_unless_finite
+from mpcl.validation import describe
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -62,12 +63,6 @@ class Prefixes:
     def spans(self) -> list[slice]:
         """Where each prefix lies along the width, once they are concatenated."""
         return [slice(*ends) for ends in pairwise([0, *accumulate(self.dims)])]
-
-
-def describe(value: object) -> str:
-    if isinstance(value, Tensor):
-        return f"a {value.dtype} tensor of shape {list(value.shape)}"
-    return "None" if value is None else f"a {type(value).__name__}"
 
 
 class Inputs:
@@ -203,14 +198,6 @@ def check_same_rows(first: str, a: Tensor, second: str, b: Tensor) -> None:
             f"{first} has {len(a)} rows and {second} has {len(b)}. "
             "Pass one row of each for every pair."
         )
-
-
-def nan_unless_finite(*tensors: Tensor) -> Tensor:
-    """0, or NaN if any holds a NaN or an infinity. One pass, no temporary and no host sync."""
-    searched = [x.detach() for x in tensors if x.is_floating_point() and x.numel()]
-    if not searched:
-        return tensors[0].new_zeros(())
-    return torch.stack([extreme for x in searched for extreme in x.aminmax()]).mul(0).sum()
 
 
 def check_device(name: str, x: Tensor, peers: Peers) -> torch.device:

@@ -6,7 +6,7 @@ under `MatryoshkaLoss`. Each prefix has logits of its own, so results have K as 
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,10 +18,7 @@ from mpcl.comm import (
     Piece,
     Shard,
     Visit,
-    all_max,
-    all_sum,
-    gather_rows,
-    open_exchange,
+    Walker,
     zero_grad,
 )
 from mpcl.kernels import (
@@ -35,35 +32,20 @@ from mpcl.kernels import (
     Runs,
     Softmax,
     choose_kernel,
-    compute_dtype,
+    margin_threshold,
+    nan_unless_finite,
     row_dots,
 )
 from mpcl.losses.common.call import Call, Share, Stats
-from mpcl.losses.common.inputs import Features, Scalar, nan_unless_finite
+from mpcl.losses.common.inputs import Features, Scalar
 
 
-class Columns:
-    """Every rank's rows, as an exchange shows them to each kind of term.
-
-    `shards[0]` holds the features, and the others travel with it. A rank's vectors over all N
-    columns are in the order of its visits, which differs between ranks in a ring.
-    """
+class Columns(Walker):
+    """Every rank's columns, as the kernels take them."""
 
     def __init__(self, exchange: str, peers: Peers, shards: Sequence[Shard]) -> None:
-        self.exchange = open_exchange(exchange, peers, shards)
-        self._peers, self._shard = peers, shards[0]
-        self._own = self._shard.counts.span(peers.rank)
+        super().__init__(exchange, peers, shards)
         self._operands: dict[Hashable, tuple[Tensor, list[Operand]]] = {}
-
-    def walk(self, grads: Mapping[Shard, Tensor | None]) -> Iterator[Visit]:
-        """One pass. A rank that has failed computes nothing, but still passes the blocks on."""
-        for visit in self.exchange.visits(grads):
-            if self._peers.ledger.error is None:
-                yield visit
-
-    def place_of(self, index: Tensor) -> Tensor:
-        """Where the batch's columns of that index stand in the order of the visits."""
-        return index if self._order is None else self._order.argsort()[index]
 
     def operands(
         self, shard: Shard, rows: Tensor, prefixes: Sequence[slice], dtype: torch.dtype
@@ -73,40 +55,6 @@ class Columns:
         if key not in self._operands or self._operands[key][0] is not rows:
             self._operands[key] = rows, [Operand(rows[:, x].to(dtype)) for x in prefixes]
         return self._operands[key][1]
-
-    def own_lse(self, lse: Lse) -> Lse:
-        """This rank's columns' logsumexp over all ranks' rows."""
-        if self._peers.size == 1:
-            return lse
-        top = all_max(self._peers, self._in_batch_order(lse.max))
-        rescaled = (lse.max - self._in_visit_order(top)).exp_().mul_(lse.sum)
-        if self._order is not None:
-            rescaled = self._in_batch_order(rescaled)
-        return Lse(top, all_sum(self._peers, rescaled)).part((..., self._own))
-
-    def own_sum(self, sums: Tensor) -> Tensor:
-        """This rank's columns' sums over all ranks' rows."""
-        return all_sum(self._peers, self._in_batch_order(sums))[..., self._own]
-
-    def of_all_ranks(self, softmax: Softmax) -> Softmax:
-        """Every column's softmax, from each rank's of its own columns."""
-        if self._peers.size == 1:
-            return softmax
-        own = torch.stack([x.T for x in softmax if x is not None], 1)  # [columns, fields, K]
-        gathered = gather_rows(self._peers, own, self._shard.counts).movedim(0, -1)
-        return Softmax(*self._in_visit_order(gathered).contiguous())
-
-    @functools.cached_property
-    def _order(self) -> Tensor | None:
-        return self.exchange.order(self._shard)
-
-    def _in_batch_order(self, x: Tensor) -> Tensor:
-        """Always a contiguous copy, which a collective may overwrite."""
-        copy = x.new_empty(x.shape)
-        return copy.copy_(x) if self._order is None else copy.index_copy_(-1, self._order, x)
-
-    def _in_visit_order(self, x: Tensor) -> Tensor:
-        return x if self._order is None else x[..., self._order]
 
 
 @dataclass
@@ -259,7 +207,7 @@ class Logits:
                 self._kernel.logsumexp(block, row_lse.part(k), of_columns, _part(sums, k, span))
         if sums.column_kept_sum is not None:
             sums = sums._replace(column_kept_sum=self._columns.own_sum(sums.column_kept_sum))
-        own_lse = self._columns.own_lse(column_lse) if with_columns else column_lse
+        own_lse = Lse(*self._columns.own_lse(*column_lse)) if with_columns else column_lse
         return Reduction(label_logits, row_lse, own_lse, sums)
 
     def cross_entropy(
@@ -282,7 +230,8 @@ class Logits:
         if column_softmax and self.extra_apart:
             of_extra = column_softmax
         elif column_softmax:
-            all_columns = self._columns.of_all_ranks(column_softmax)
+            fields = [x for x in column_softmax if x is not None]
+            all_columns = Softmax(*self._columns.of_all_ranks(fields))
         for k, span, block, grads, is_extra in self._blocks(with_grads=True):
             of_columns = all_columns and all_columns.part((k, span))
             # An extra product's labels are not in the loss.
@@ -474,15 +423,6 @@ def _part(sums: LogitSums, k: int, columns: slice) -> LogitSums:
     if part.column_kept_sum is None:
         return part
     return part._replace(column_kept_sum=part.column_kept_sum[columns])
-
-
-def margin_threshold(rows: Tensor, positives: Tensor, margin: float) -> Tensor:
-    """Each row's dot product with its positive, plus the margin."""
-    dtype = compute_dtype(rows.dtype)
-    # A copy of the positive must not exceed it just because a matmul rounds differently.
-    norms = (row_dots(rows, rows, dtype) * row_dots(positives, positives, dtype)).sqrt()
-    rounding = (4 + rows.shape[1] ** 0.5) * torch.finfo(dtype).eps * norms
-    return row_dots(rows, positives, dtype) + margin + rounding
 
 
 def _an_id_not_among(ids: Tensor) -> Tensor:

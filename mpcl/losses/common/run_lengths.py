@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mpcl.kernels import Runs
 from mpcl.losses.common.base import Arguments
-from mpcl.losses.common.inputs import INTEGER_DTYPES, Inputs, check_same_rows, describe
+from mpcl.losses.common.inputs import INTEGER_DTYPES, Inputs, check_same_rows
+from mpcl.validation import describe
 
 
 def checked_runs(inputs: Inputs, counts: Any, queries: int, passages: int) -> Runs:

@@ -172,7 +172,7 @@ class ScoreTiles:
 
         if self._cost is None:
             samples = _Samples(self._rows, columns)
-            self._cost = TileCost.measure(score_square)
+            self._cost = TileCost.measure(score_square, self._device)
         if self._probes and m * n > 1 and not self._is_probed:
             self._probe(columns)
         return self._cost.tiles(m, n, self._device)

@@ -24,8 +24,11 @@ class TileCost(NamedTuple):
     per_side: float
 
     @classmethod
-    def measure(cls, score_square: Callable[[int], object]) -> "TileCost":
+    def measure(cls, score_square: Callable[[int], object], device: torch.device) -> "TileCost":
         """Fits a parabola to what `score_square(side)` allocates. Backward takes as much again."""
+        one_pair = _allocated(score_square, 1)
+        if one_pair * _PROBED_SIDES[-1] ** 2 > _budget(device):  # measuring would exceed it
+            return cls(2 * one_pair, 0)
         small, middle, large = (_allocated(score_square, side) for side in _PROBED_SIDES)
         per_pair = max(large - 2 * middle + small, 0) / 8
         per_side = max((middle - small) / 2 - 6 * per_pair, 0)
@@ -33,7 +36,7 @@ class TileCost(NamedTuple):
 
     def tiles(self, m: int, n: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
         """Square where the block allows, and of at least one pair whatever that takes."""
-        budget = CPU_TILE_BYTES if device.type == "cpu" else GPU_TILE_BYTES
+        budget = _budget(device)
         # The pairs get the budget. The sides' copies get as much, and matter only in thin tiles.
         pairs, longest = budget / self.per_pair, budget / max(self.per_side, 1)
         height = _even_split(m, min(max(math.sqrt(pairs), pairs / max(n, 1)), longest))
@@ -41,6 +44,10 @@ class TileCost(NamedTuple):
         for top in range(0, m, height):
             for left in range(0, n, width):
                 yield slice(top, min(top + height, m)), slice(left, min(left + width, n))
+
+
+def _budget(device: torch.device) -> int:
+    return CPU_TILE_BYTES if device.type == "cpu" else GPU_TILE_BYTES
 
 
 def _even_split(length: int, most: float) -> int:

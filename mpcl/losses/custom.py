@@ -129,7 +129,7 @@ def reduce_pairs(
         announce(WANTS_FLOAT32)
 
     def work() -> Tensor:
-        wide, check = term, _Cancellation(opening.peers)
+        wide, check = term, _Cancellation(opening.peers, halves)
         if may_cancel:
             wide = term._replace(rows=check.widened(term.rows), columns=check.widened(term.columns))
         result = TermReduction(
@@ -165,8 +165,8 @@ class _Cancellation:
     adds them. Where the loss is small they nearly cancel, and the rounding is all that is left.
     """
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers, self._device = peers, torch.device("cpu")
+    def __init__(self, peers: Peers, features: Sequence[Tensor]) -> None:
+        self._peers, self._features, self._device = peers, features, torch.device("cpu")
         self._squares: dict[str, Any] = {"rounding": 0.0, "whole": 0.0}
         self._hooks: list[Any] = []
 
@@ -186,7 +186,7 @@ class _Cancellation:
             self._hooks.append(x.register_hook(lambda whole: add("whole", whole)))
 
         wide = x.float()
-        if wide.requires_grad:
+        if any(x is given for given in self._features):
             wide.register_hook(on_our_part)
         return wide
 

@@ -28,4 +28,4 @@ class MoCo(torch.nn.Module):
 if __name__ == "__main__":
     from demo import train
 
-    train(mpcl.whole_batch(MoCo(256)), lambda a, b, _: (a, b))
+    train(mpcl.whole_batch(MoCo(256)), lambda a, b, _: (a, b), steps=100)

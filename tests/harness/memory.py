@@ -25,22 +25,22 @@ class largest_tensor(TorchDispatchMode):
 
 
 class out_of_memory(TorchDispatchMode):
-    """Fails the allocations whose numbers are in `failing`. `count` is how many were asked for."""
+    """Fails the allocations whose numbers are in `failing`. `sites` has mpcl's line for each."""
 
     def __init__(self, failing=()):
         super().__init__()
-        self.failing, self.count = failing, 0
+        self.failing, self.sites = failing, []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if _allocates(operation) and not _is_strict_modes():
-            self.count += 1
-            if self.count - 1 in self.failing:
+        if _allocates(operation) and (site := _site())[0] != "tests.harness.strict":
+            self.sites.append(site)
+            if len(self.sites) - 1 in self.failing:
                 raise torch.OutOfMemoryError(f"no room for {operation}")
         return operation(*args, **(kwargs or {}))
 
 
-def _is_strict_modes():
+def _site():
     frame = sys._getframe(2)
     while frame and not frame.f_globals["__name__"].startswith(("mpcl.", "tests.harness.strict")):
         frame = frame.f_back
-    return frame is not None and frame.f_globals["__name__"] == "tests.harness.strict"
+    return (frame.f_globals["__name__"], frame.f_lineno) if frame else (None, 0)

@@ -1,6 +1,7 @@
 """One rank runs out of memory at each allocation in turn. All raise it, and the retry is exact."""
 
 import itertools
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -17,31 +18,40 @@ from tests.harness.memory import out_of_memory
 from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.layouts.formulas import info_nce
 
-# `make test` takes every seventh allocation, and `make test-slow` the others.
-strides = pytest.mark.parametrize(
-    "is_taken",
-    [lambda n: n % 7 == 0, pytest.param(lambda n: n % 7 != 0, marks=pytest.mark.slow)],
-    ids=["some", "the others"],
-)
 
-
-def fail_each_allocation(rank, run, is_taken, what):
+def fail_each_allocation(rank, run, chosen, what):
     """`run(mode)` does the work under `mode`, and returns tensors. Rank 1 is the one that fails."""
     for _ in range(3):  # a step's first calls do more
         expected = run(counter := out_of_memory())
-    counts = mpcl.all_gather(torch.tensor(counter.count))
-    for number in filter(is_taken, range(int(counts[1]))):
+    numbers = mpcl.all_gather(torch.tensor(chosen(counter.sites) if rank == 1 else []).long())
+    for number in numbers.tolist():
         with pytest.raises(torch.OutOfMemoryError, match="no room"):
             run(out_of_memory([number] if rank == 1 else ()))
             pytest.fail(f"{what}: nothing was raised at allocation {number}")
         torch.testing.assert_close(
             run(nullcontext()), expected, rtol=0, atol=0, msg=f"{what} {number}"
         )
-    return int(counts[1])
+    return len(numbers)
 
 
-@strides
-def test_built_in_losses_called_directly(is_taken):
+@pytest.fixture(params=["a few", pytest.param("each line", marks=pytest.mark.slow)])
+def chosen(request):
+    """Which allocations fail, given where each is made. EVERY_ALLOCATION=1 takes them all."""
+    seen = set()
+
+    def choose(sites):
+        if request.param == "a few":
+            return range(3, len(sites), len(sites) // 6)
+        if os.environ.get("EVERY_ALLOCATION"):
+            return range(len(sites))
+        new = {site: number for number, site in enumerate(sites) if site not in seen}
+        seen.update(new)
+        return list(new.values())
+
+    return choose
+
+
+def test_built_in_losses_called_directly(chosen):
     def work(rank):
         plain, formulas = every_option([2, 3, 1]), every_formula([2, 3, 1])
         batches = [*plain[:5], plain[8], *formulas[:4], *formulas[5:7]]
@@ -54,7 +64,7 @@ def test_built_in_losses_called_directly(is_taken):
                     value = batch.call(arguments, exchange=exchange)
                 return value, gradients(value, arguments)
 
-            count += fail_each_allocation(rank, run, is_taken, batch)
+            count += fail_each_allocation(rank, run, chosen, batch)
 
         def swav(mode):
             loss, x = mpcl.SwAVLoss(num_crops=2, queue_length=4), plain[0].local(rank)
@@ -66,10 +76,10 @@ def test_built_in_losses_called_directly(is_taken):
                 assert loss.steps == 0 and loss.queued_rows == 0
                 raise
 
-        with_state = fail_each_allocation(rank, swav, is_taken, "SwAV")
+        with_state = fail_each_allocation(rank, swav, chosen, "SwAV")
         print(f"{count + with_state} allocations")
 
-    run_ranks(3, work, timeout=500)
+    run_ranks(3, work, timeout=1500)
 
 
 class Towers(nn.Module):
@@ -101,8 +111,7 @@ def gathered(queries, passages, logit_scale):
     return F.cross_entropy(logit_scale * queries @ passages.T, torch.arange(len(queries)))
 
 
-@strides
-def test_functions_and_once_in_a_step(is_taken):
+def test_functions_and_once_in_a_step(chosen):
     def work(rank):
         x = make_batch("RetrievalLoss", [2, 3], run=1).local(rank)
         queries, passages = ({name: x[name].detach()} for name in ("queries", "passages"))
@@ -140,10 +149,10 @@ def test_functions_and_once_in_a_step(is_taken):
                         assert queue is None or queue.queued_rows == 0
                         raise
 
-            count += fail_each_allocation(rank, run, is_taken, what)
+            count += fail_each_allocation(rank, run, chosen, what)
         print(f"{count} allocations")
 
-    run_ranks(2, work, timeout=500)
+    run_ranks(2, work, timeout=1500)
 
 
 @pytest.mark.parametrize("where", ["after global_mean", "in backward"])

@@ -14,7 +14,7 @@ import pytest
 import torch.distributed as dist
 from megatron.core.parallel_state import RankGenerator
 
-from mpcl.comm import gather, ring, wire
+from mpcl.comm import exchange, ring, wire
 from mpcl.tools.check import data_parallel_ranks
 from mpcl.tools.cli import main
 from tests.harness.ranks import rank_outcomes, run_ranks
@@ -77,7 +77,7 @@ def test_a_ring_that_loses_gradients_fails():
 
 def test_a_gather_that_keeps_only_its_own_gradient_fails():
     def plant(rank):
-        gather.reduce_scatter_rows = lambda peers, rows, counts: rows[counts.span(peers.rank)]
+        exchange.reduce_scatter_rows = lambda peers, rows, counts: rows[counts.span(peers.rank)]
 
     codes, table = check(2, plant=plant)
     failed = {name for _, name in failures(table)}

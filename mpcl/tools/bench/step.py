@@ -1,5 +1,6 @@
 """Measures the ways to take one SigLIP step on several microbatches."""
 
+import copy
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -40,28 +41,28 @@ _CPU_ATTENTION = {
 class Way(NamedTuple):
     name: str
     run: Callable[[], object]
-    # "frozen" freezes the image tower, and "recomputed" checkpoints each layer.
-    variant: str = ""
+    model: Towers
 
 
 def measure(model: Towers, rows: int, microbatches: int, repeats: int) -> list[Record]:
-    """A record for each way. Its ratios are to plain accumulation in the same variant."""
+    """A record for each way. Its ratios are to plain accumulation on the same model."""
     device = model.bias.device
     meters.keep_freed_memory()
     ways = _ways(model, [model.pairs(rows // microbatches) for _ in range(microbatches)])
     for _ in range(FIRST_AUDITS):  # after which a step is an ordinary one
-        next(way for way in ways if way.name == "mpcl").run()
-    records = {way: _inspect(model, way) for way in ways}
+        for way in (way for way in ways if way.name.endswith("mpcl")):
+            way.run()
+    records = {way: _inspect(way) for way in ways}
     _compare_gradients(records, _TOLERANCE[model.dtype])
     sound = [way for way in ways if not records[way]["problem"]]
     # In turns, so that a change in the machine's speed touches all alike.
     times: dict[Way, list[float]] = {way: [] for way in sound}
     for _ in range(repeats):
         for way in sound:
-            _reset(model, way)
+            _reset(way.model)
             times[way].append(meters.seconds(way.run, device))
     for way in sound:
-        plain = next(x for x in sound if x.variant == way.variant)
+        plain = next(x for x in sound if x.model is way.model)
         ratios = (x / y for x, y in zip(times[way], times[plain], strict=True))
         records[way] |= {
             "seconds": statistics.median(times[way]),
@@ -77,25 +78,33 @@ def measure(model: Towers, rows: int, microbatches: int, repeats: int) -> list[R
 
 def _ways(model: Towers, pairs: Chunks) -> list[Way]:
     images, texts = ([{name: x[name]} for x in pairs] for name in ("images", "texts"))
-    step, half = partial(mpcl.cached_backward, model, _LOSS), len(pairs) // 2
-    model.requires_grad_()
+    half = len(pairs) // 2
     with Graph(model.bias.device, model.buffers()) as graph:
         _output = model(**pairs[0])  # which holds the graph until it is measured
     size = f"{math.ceil((half + 0.5) * graph.size / 2**20)}MiB"
-    plain = [
-        Way("accumulation", partial(_accumulate, model, pairs)),
-        Way("one graph", partial(_one_graph, model, pairs)),
-    ]
-    keeps: list[int | str] = [0, half, size, "all"]
-    ours = [Way("mpcl", partial(step, pairs)), Way("mpcl keep=0", partial(step, pairs, keep=0))]
+    # Models of their own, since switching `requires_grad` would make each step an audit.
+    frozen, recomputed = copy.deepcopy(model), copy.deepcopy(model)
+    frozen.image.requires_grad_(False)
+    recomputed.recomputes = True
+
+    def ours(name: str, model: Towers, chunks: Chunks = pairs, **options: Any) -> Way:
+        return Way(name, partial(mpcl.cached_backward, model, _LOSS, chunks, **options), model)
+
+    def common(prefix: str, model: Towers) -> list[Way]:
+        return [
+            Way(f"{prefix}accumulation", partial(_accumulate, model, pairs), model),
+            Way(f"{prefix}one graph", partial(_one_graph, model, pairs), model),
+            ours(f"{prefix}mpcl", model),
+            ours(f"{prefix}mpcl keep=0", model, keep=0),
+        ]
+
     return [
-        *plain,
-        ours[0],
-        *(Way(f"mpcl keep={keep}", partial(step, pairs, keep=keep)) for keep in keeps),
-        Way("mpcl once", partial(step, texts, once=images, keep=0)),
-        *(Way(f"frozen: {name}", run, "frozen") for name, run, _ in plain + ours),
-        Way("frozen: mpcl keep=0MiB", partial(step, [*images, *texts], keep="0MiB"), "frozen"),
-        *(Way(f"recomputed: {name}", run, "recomputed") for name, run, _ in plain + ours),
+        *common("", model),
+        *(ours(f"mpcl keep={keep}", model, keep=keep) for keep in (half, size, "all")),
+        ours("mpcl once", model, texts, once=images, keep=0),
+        *common("frozen: ", frozen),
+        ours("frozen: mpcl keep=0MiB", frozen, [*images, *texts], keep="0MiB"),
+        *common("recomputed: ", recomputed),
     ]
 
 
@@ -116,22 +125,21 @@ def _wide(output: dict[str, Tensor]) -> dict[str, Any]:
     return {name: x.float() for name, x in output.items()}
 
 
-def _reset(model: Towers, way: Way) -> None:
-    model.image.requires_grad_(way.variant != "frozen")
-    model.recomputes = way.variant == "recomputed"
+def _reset(model: Towers) -> None:
     # The gradients exist already, and do not count as the step's memory.
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
 
-def _inspect(model: Towers, way: Way) -> Record:
+def _inspect(way: Way) -> Record:
     """Everything but the time."""
     record: Record = {"contender": way.name, "problem": None}
+    model = way.model
     try:
-        _reset(model, way)
+        _reset(model)
         with FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION) as counter:
             way.run()
-        _reset(model, way)
+        _reset(model)
         record["peak_bytes"] = meters.peak_tensor_bytes(way.run, model.bias.device)
     except torch.OutOfMemoryError:
         return record | {"problem": "out of memory"}

@@ -9,7 +9,7 @@ from mpcl.comm.collectives import (
     swap,
 )
 from mpcl.comm.exchange import EXCHANGES, Walker, open_exchange
-from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, resolve
+from mpcl.comm.groups import DEFAULT_TIMEOUT, GroupLike, Peers, engine_group, gathered_over, resolve
 from mpcl.comm.handshake import (
     Fault,
     Opening,
@@ -54,6 +54,7 @@ __all__ = [
     "engine_group",
     "gather_objects",
     "gather_rows",
+    "gathered_over",
     "global_mean",
     "handshake",
     "holding_errors",

@@ -18,6 +18,7 @@ _Group: TypeAlias = dist.ProcessGroup | DeviceMesh | Literal["local"] | None
 GroupLike: TypeAlias = _Group | Callable[[], _Group]
 
 _engine_group: ContextVar[GroupLike] = ContextVar("mpcl_engine_group", default=None)
+_gathered: ContextVar[tuple[list[int], ...]] = ContextVar("mpcl_gathered", default=())
 # By type, the device that this process last communicated on.
 _last_device: dict[str, torch.device] = {}
 
@@ -118,6 +119,17 @@ def engine_group(group: GroupLike) -> Iterator[None]:
         _engine_group.reset(token)
 
 
+@contextmanager
+def gathered_over(peers: Peers) -> Iterator[None]:
+    """This rank holds all their rows, so within the block their group stands for it alone."""
+    token = _gathered.set((*_gathered.get(), peers._global_ranks if peers.group else []))
+    try:
+        with engine_group("local"):
+            yield
+    finally:
+        _gathered.reset(token)
+
+
 def resolve(group: GroupLike, timeout: float = DEFAULT_TIMEOUT) -> Peers:
     """The ranks that `group` stands for now. It never communicates."""
     if callable(group):
@@ -149,7 +161,7 @@ def resolve(group: GroupLike, timeout: float = DEFAULT_TIMEOUT) -> Peers:
             "group must be a process group, a 1-D DeviceMesh, a callable that returns either, "
             f'"local" or None; got {group!r}.'
         )
-    if group.size() == 1:
+    if group.size() == 1 or any(x == dist.get_process_group_ranks(group) for x in _gathered.get()):
         return Peers(timeout=timeout)
     return Peers(group, group.rank(), group.size(), timeout)
 

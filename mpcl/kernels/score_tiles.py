@@ -18,6 +18,7 @@ Score = Callable[..., Tensor]
 REDUCTIONS = ("logsumexp", "sum", "max")
 # Of a row's total. Backward's tiles are forward's, but torch may take other kernels for them.
 _LEAST_TOLERANCE = 4e-6
+_PROBE_SHORT, _PROBE_LONG = 8, 1024
 
 
 class ScoreTiles:
@@ -30,7 +31,7 @@ class ScoreTiles:
     Args:
         rows, shared: what needs a gradient is marked so, but has no graph.
         dtype: of the totals and the softmax.
-        probes: whether to try, on small tiles, that an entry depends only on its row and column.
+        probes: all ranks' columns, if it is to try that an entry depends only on its own pair.
         in_float32: whether `score` multiplies in float32 at least, whatever the autocast.
     """
 
@@ -41,7 +42,7 @@ class ScoreTiles:
         shared: Sequence[Any],
         reduce: str,
         dtype: torch.dtype,
-        probes: bool = False,
+        probes: int = 0,
         in_float32: bool = False,
     ) -> None:
         self._score, self._rows, self._shared = score, rows, shared
@@ -201,16 +202,42 @@ class ScoreTiles:
         # In a tile of one shape a pair rounds alike, so not even a threshold may fall otherwise.
         changes = [differ(tile(picks, [picks[i]] * 4)[:, i], scores[:, i]) for i in (0, 3)]
         changes += [differ(tile([picks[i]] * 4, picks)[i], scores[i]) for i in (0, 3)]
+        changes += [differ(*pair).flatten() for pair in self._among_others(columns)]
         smaller, larger = tile(picks[1:], picks[1:]), scores[1:, 1:]
         counts = smaller.isfinite() & larger.isfinite() & (smaller != 0) & (larger != 0)
         follows_size = (counts.sum() > 2) & (differ(smaller, larger) | ~counts).all()
         if torch.cat([*changes, follows_size[None]]).any():
             raise ValueError(
                 "score gives one pair different values in different tiles: it reads the tile's "
-                "other rows or columns or its size, as a maximum, a mean or a softmax over it "
+                "other rows or columns or its size, as a maximum, a top-k or a softmax over it "
                 "does. Leave out a shift that only steadies a logsumexp. Compute any other such "
                 "value first, with mpcl.reduce_pairs, and pass it with the rows."
             )
+
+    def _among_others(self, columns: Side) -> Iterator[tuple[Tensor, Tensor]]:
+        """Half of a wide tile and of a tall one, before and after the other half is replaced.
+
+        A top-k shows only in a tile that holds more than k.
+        """
+        assert self._cost is not None
+        sides, counts = (self._rows, columns), (length(self._rows), self._probes)
+        for axis in (0, 1):
+            shape = [
+                min(n, _PROBE_LONG if i == axis else _PROBE_SHORT) for i, n in enumerate(counts)
+            ]
+            spans = next(self._cost.tiles(shape[0], shape[1], self._device))
+            if not (half := spans[axis].stop // 2):
+                continue
+            picks = [torch.arange(x.stop, device=self._device) for x in spans]
+            tiles = []
+            for _ in range(2):
+                a, b = (
+                    {name: x.detach()[own % len(x)] for name, x in side.items()}
+                    for side, own in zip(sides, picks, strict=True)
+                )
+                tiles.append(self._without_graph(a, b).narrow(axis, 0, half))
+                picks[axis][half:] = 0
+            yield tiles[0], tiles[1]
 
     def _with_graph(
         self, rows: slice, columns: Side, span: slice

@@ -1,6 +1,6 @@
 """Collects the microbatches' outputs, runs the loss on them, and hands each its gradient."""
 
-import zlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -8,22 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mpcl.comm import Span, all_sum, neighbour_exchange
+from mpcl.comm import Span, all_sum
 from mpcl.errors import ReplayError
 from mpcl.losses.common.base import Scorer
 from mpcl.losses.common.call import Gradient, with_gradients
 from mpcl.step.faults import Faults
+from mpcl.step.local_value import LocalValue
 from mpcl.step.objective import Objective, refuse_other_parameters, rowless
-from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, map_tensors, tensors_of
+from mpcl.step.output import REPORT, Output, is_scalar, map_tensors, tensors_of
 from mpcl.step.private import pytree
-from mpcl.step.replay import RandomState, ReplayCheck, rounding
-
-_LOCAL_VALUE = (
-    "the loss's value differs between the ranks, from {:.6g} to {:.6g}, and {}, so it is not the "
-    "whole batch's. Use mpcl.whole_batch(fn, gather=True) to give the function all ranks' rows, or "
-    "reduce over them with mpcl.global_mean or mpcl.all_gather. If the mean of the ranks' values "
-    "is what you want, pass gather=False."
-)
+from mpcl.step.replay import ReplayCheck
 
 
 class GradientCache:
@@ -65,7 +59,9 @@ class GradientCache:
         with torch.no_grad():
             for name in self._shared_names & output.arguments.keys():
                 if name not in self._means:
-                    self._means[str(name)] = _Mean(output.arguments[name])
+                    self._means[str(name)] = _Mean(
+                        output.arguments[name], self._objective.is_built_in
+                    )
                 elif name not in self._constant:
                     self._means[str(name)].add(output.arguments[name])
         self._leaves.append(self._compared(output))
@@ -204,72 +200,28 @@ class GradientCache:
         shared = Output(self._shared).cloned().arguments
         return self._objective.call(self._objective.joined([x.cloned() for x in outputs], shared))
 
-    def _columns(self) -> dict[str, list[Tensor]]:
-        """The microbatches' parts of each tensor that has rows."""
-        columns: dict[str, list[Tensor]] = {}
-        without = {*rowless(self._leaves)}
-        for output in self._leaves:
-            for name, x in output.without([MICROBATCH_LOSS, *self._shared_names]).tensors().items():
-                if name not in without and x.ndim:
-                    columns.setdefault(name, []).append(x.detach())
-        return dict(sorted(columns.items()))
-
     def _figures(self) -> dict[str, Any]:
         if self._objective.is_built_in or self._objective.peers().size == 1:
             return {}
-        columns = self._columns().values()
-        rows = [sum(map(len, parts)) for parts in columns]
-        widths = [{(x.shape[1:], x.dtype) for x in parts} for parts in columns]
-        can_deal = len(set(rows)) == 1 and rows[0] > 1 and all(len(x) == 1 for x in widths)
-        return {
-            "value": 0.0 if self._result is None else self._result.nan_to_num(0, 0, 0),
-            "is finite": self._result is not None and self._result.isfinite(),
-            "rows": zlib.crc32(repr(rows).encode()),
-            "widths": can_deal and zlib.crc32(repr(widths).encode()),
-        }
+        return self._local_value().figures()
+
+    def _local_value(self) -> LocalValue:
+        return LocalValue(self._objective, self._leaves, self._result)
 
     def _check_value(self, spans: Mapping[str, Span], probes: bool) -> None:
         """The ranks' gradients are averaged, so values that differ stand for their mean."""
-        assert self.value is not None and self._result is not None
-        objective, peers, (low, high) = self._objective, self._objective.peers(), spans["value"]
-        narrow = {x.dtype for parts in self._columns().values() for x in parts}
-        tolerance = rounding(self._result, (x for x in narrow if x.is_floating_point))
-        tolerance *= max(abs(low), abs(high))
-        if high - low <= tolerance or not spans["is finite"].low:
+        assert self.value is not None
+        objective, peers, local = self._objective, self._objective.peers(), self._local_value()
+        if not spans["is finite"].low:  # so that all ranks undo their queues
+            self.value = self.value.masked_fill(self.value.isfinite(), math.nan)
             return
-        if self._scale is not None and not objective.is_trusted:
-            if spans["rows"].varies:
-                raise ValueError(
-                    _LOCAL_VALUE.format(low, high, "they hold different numbers of rows")
-                )
-            can_deal = spans["widths"].low and not spans["widths"].varies
-            if probes and can_deal and self._change_when_dealt_anew(tolerance) > tolerance:
-                reason = "their mean changes when the same rows are dealt to other ranks"
-                raise ValueError(_LOCAL_VALUE.format(low, high, reason))
-        self.value = all_sum(peers, self.value.clone()) / peers.size
-
-    def _change_when_dealt_anew(self, tolerance: float) -> float:
-        """Of the ranks' mean value, after each has passed half its rows on. It is zero for a
-        function that is random or has state, of which this can tell nothing.
-        """
-        objective, generators = self._objective, RandomState()
-        with objective.evaluating(), objective.in_group():
-            dealt = {}
-            for name, parts in self._columns().items():
-                rows = torch.cat(parts)
-                half = neighbour_exchange(rows[: len(rows) // 2], objective.peers().group)
-                rows = torch.cat([half, rows[len(half) :]])
-                dealt[name] = list(rows.split([len(x) for x in parts]))
-            others = [
-                x.replaced({name: dealt[name].pop(0) for name in x.tensors() if dealt.get(name)})
-                for x in self._leaves
-            ]
-            same, other = self._call_on(self._leaves), self._call_on(others)
-        generators.restore()
-        drifts = (same - self._result).abs() > tolerance  # type: ignore[operator]
-        sums = all_sum(objective.peers(), torch.stack([_wide(other) - same, drifts]))
-        change, any_drifts = sums.tolist()
-        return 0.0 if any_drifts else abs(change) / objective.peers().size
+        if self._scale is not None and not objective.is_trusted and spans["value"].varies:
+            local.check_rows(spans)
+            if probes and not spans["rows"].varies:
+                others = [*self.parameters, *tensors_of(self._shared)]
+                local.probe(spans, self._call_on, self._scale, others)
+        if local.differs(spans):
+            self.value = all_sum(peers, self.value.clone()) / peers.size
 
     def _take_value(self, value: Tensor) -> None:
         self._result = value.detach()
@@ -292,8 +244,14 @@ class GradientCache:
 class _Mean:
     """A running mean, exact for equal terms."""
 
-    def __init__(self, first: Any) -> None:
-        self._first, self.count = map_tensors(_wide_scalar, first), 1
+    def __init__(self, first: Any, is_built_in: bool) -> None:
+        def widened(x: Tensor) -> Tensor:
+            # A scalar's gradient sums over the batch, and under a loss scale could overflow
+            # float16. In a function, one with a dimension would promote the features.
+            is_scalar = x.numel() == 1 if is_built_in else x.ndim == 0
+            return _wide(x) if is_scalar and x.is_floating_point() else x
+
+        self._first, self.count = map_tensors(widened, first), 1
         self._offsets: Any = None
         self._learns = any(x.requires_grad for x in tensors_of(first))
 
@@ -338,11 +296,6 @@ def _as_leaf(x: Tensor) -> Tensor:
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _wide_scalar(x: Tensor) -> Tensor:
-    """A scalar's gradient sums over the batch, and under a loss scale could overflow float16."""
-    return _wide(x) if x.numel() == 1 and x.is_floating_point() else x
 
 
 def _on(x: Tensor, number: Tensor | float) -> Tensor | float:

@@ -2,38 +2,89 @@
 
 import hashlib
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mpcl.comm import Peers, all_gather, gather_objects
-from mpcl.losses.queue import QueueState
+from mpcl.losses.queue import Queue, QueueState
+from mpcl.losses.swav import SwAVLoss
+from mpcl.step import private
 
 # Format 1 is a plain `state_dict`. Format 2 lists one for each data-parallel rank.
 _FORMAT, _BY_RANK = "mpcl_format", 2
 
 
 class Advances:
-    """Watches the queues that a loss uses, wherever it keeps them."""
+    """Watches a loss's state: the buffers and numbers of its modules, and the queues it uses."""
 
     def __init__(self) -> None:
-        self._other: dict[QueueState, dict[str, Tensor]] = {}
+        self._other: dict[nn.Module, dict[str, Any]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._other)
 
     def note(self, used: object) -> None:
-        if isinstance(used, QueueState) and used not in self._other:
-            self._other[used] = dict(used.named_buffers())
+        for module in used.modules() if isinstance(used, nn.Module) else ():
+            is_ours = type(module).__module__.startswith("mpcl.")
+            if module not in self._other and (isinstance(module, QueueState) or not is_ours):
+                self._other[module] = _copied(module, _state_of(module))
 
     def toggle(self) -> None:
         """Undo what has happened to them since they were noted, or do it again."""
-        for queue, other in self._other.items():
-            self._other[queue] = dict(queue.named_buffers())
-            for name, x in other.items():
-                setattr(queue, name, x)
+        for module, other in self._other.items():
+            self._other[module] = present = _state_of(module)
+            # A constant buffer stays the same object.
+            is_same = _writes_in_place(module) and all(
+                _equal(present.get(n), x) for n, x in other.items()
+            )
+            if not is_same:
+                _assign(module, other)
+
+    def rewind(self) -> None:
+        """Undo it, and stay able to do so again."""
+        for module, other in self._other.items():
+            _assign(module, _copied(module, other))
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """The block starts from the noted state, and leaves no trace in the present one."""
+        present = {module: _state_of(module) for module in self._other}
+        self.rewind()
+        try:
+            yield
+        finally:
+            for module, state in present.items():
+                _assign(module, state)
+
+
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    numbers = {name: x for name, x in vars(module).items() if type(x) in (int, float)}
+    return numbers | private.own_buffers(module)
+
+
+def _writes_in_place(module: nn.Module) -> bool:
+    return type(module) not in (Queue, SwAVLoss)
+
+
+def _equal(x: Any, y: Any) -> bool:
+    if isinstance(x, Tensor) and isinstance(y, Tensor):
+        return x.device == y.device and torch.equal(x, y)
+    return type(x) is type(y) and x == y
+
+
+def _copied(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    if not _writes_in_place(module):
+        return state
+    return {name: x.clone() if isinstance(x, Tensor) else x for name, x in state.items()}
+
+
+def _assign(module: nn.Module, state: Mapping[str, Any]) -> None:
+    for name, x in state.items():
+        setattr(module, name, x)
 
 
 def state_to_save(loss: object, replicas: Peers, stages: Peers | None = None) -> dict[str, Any]:
@@ -46,6 +97,16 @@ def state_to_save(loss: object, replicas: Peers, stages: Peers | None = None) ->
         else:
             state = {_FORMAT: _BY_RANK, "ranks": list(map(_from_bytes, _gathered(replicas, own)))}
     return state if stages is None else _from_bytes(_gathered(stages, _as_bytes(state))[-1])
+
+
+def is_state_of(loss: nn.Module, state: Mapping[str, Any]) -> bool:
+    """By its names. A function may yet use any number of queues."""
+    if state.get(_FORMAT) == _BY_RANK:
+        state = state["ranks"][0]
+    stored, own = (
+        {n for n in x if not n.startswith("queues.")} for x in (state, loss.state_dict())
+    )
+    return _FORMAT in state or (stored == own and (bool(own) or hasattr(loss, "queues")))
 
 
 def load_saved_state(loss: object, state: Mapping[str, Any], replicas: Peers) -> None:

@@ -129,6 +129,7 @@ class Objective:
         keywords = {**self._omitted(), **arguments}
         by_position = self.spec.positional if self.spec else sorted(filter(_is_index, keywords))
         args = [keywords.pop(name) for name in by_position]
+        self.advances.note(self.loss)
         with watching(self.advances.note):
             value = self.loss(*args, **keywords)
         if not isinstance(value, Tensor) or value.numel() != 1:

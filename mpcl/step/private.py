@@ -16,6 +16,7 @@ from torch._C import _autograd
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcl.extras import require
 
@@ -38,6 +39,16 @@ def version(x: Tensor) -> int:
 
 def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
     _autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+class Collectives(TorchDispatchMode):
+    """Notes whether its block communicates, through mpcl or not."""
+
+    ran = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ran |= "c10d" in func.namespace
+        return func(*args, **kwargs or {})
 
 
 def base(x: Tensor) -> Tensor:

@@ -145,11 +145,10 @@ class Step:
                 self.objective.check_once()
             if self.training:
                 checks.settings(sum(counts))
-        steps = checks.histories[0].steps
         numbers = {
             **counts._asdict(),
             "keep": 0 if layout.cannot_keep else limits.code,
-            "audit": self.training * (checks.audit_is_due() + (steps == 0)),
+            "audit": self.training and checks.audit_is_due(),
             "frozen": not all(parameter.requires_grad for parameter in checks.names),
         }
         spans = self._spans = self.faults.meet(self._everyone, numbers, has_data)
@@ -236,7 +235,7 @@ class Step:
             self.faults,
             scale if self.training else None,
             has_once=self.counts.once > 0,
-            probes=self._spans["audit"].high > 1,
+            probes=self.checks.audits,
         )
         if not reaches_everyone or not (self.training or all_know):
             self.faults.meet(self._everyone)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mpcl.comm import all_gather, engine_group, gather_objects
+from mpcl.comm import all_gather, gather_objects, gathered_over
 from mpcl.kernels import HALF_DTYPES, float32_products
 from mpcl.losses.common.base import Loss, Options, watching
 from mpcl.losses.custom import WANTS_FLOAT32
@@ -79,18 +79,22 @@ class WholeBatch(Loss):
             args = tuple(map(self._gathered, names, args))
             kwargs = {name: self._gathered(name, kwargs[name]) for name in sorted(kwargs)}
         losses: dict[Loss, None] = {}
-        advances = Advances()
+        advances, queues = Advances(), set(self.queues)
+        advances.note(None if self._in_float32 else self.fn)
+        borrowed: list[QueueState] = []
 
-        def note(used: object) -> None:
+        def note(used: Any) -> None:
             if used is WANTS_FLOAT32 and not self._in_float32:
                 raise _AgainInFloat32
-            if isinstance(used, QueueState) and used.has_state:
-                self._adopt(used)
+            is_queue = isinstance(used, QueueState) and used.has_state and used not in borrowed
+            if is_queue and (used in queues or used not in self.modules()):
+                self._adopt(used, len(borrowed))
+                borrowed.append(used)
             if isinstance(used, Loss):
                 losses[used] = None
             advances.note(used)
 
-        with engine_group("local") if self.gather else nullcontext(), watching(note):
+        with gathered_over(self.peers()) if self.gather else nullcontext(), watching(note):
             try:
                 value = self._call(args, kwargs)
             except _AgainInFloat32:
@@ -115,15 +119,17 @@ class WholeBatch(Loss):
         with float32_products(max(devices, key=lambda device: device.type != "cpu")):
             return self.fn(*args, **kwargs)
 
-    def _adopt(self, queue: QueueState) -> None:
-        if queue in self.modules():
-            return
-        for place, waiting in enumerate(self.queues):
-            if not isinstance(waiting, QueueState):
-                queue.load_state_dict(waiting.state_dict())
-                self.queues[place] = queue
-                return
-        self.queues.append(queue)
+    def _adopt(self, queue: QueueState, place: int) -> None:
+        if place == len(self.queues):
+            self.queues.append(queue)
+        elif not isinstance(known := self.queues[place], QueueState):
+            queue.load_state_dict(known.state_dict())
+            self.queues[place] = queue
+        elif known is not queue:
+            raise ValueError(
+                "the function uses other queues than in an earlier call, or in another order, so "
+                "a checkpoint could not tell them apart. Make it an nn.Module that holds them all."
+            )
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any

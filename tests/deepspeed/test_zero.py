@@ -296,6 +296,10 @@ def test_the_state_of_a_loss_goes_with_the_engines_checkpoint(tmp_path):
             engine.save_checkpoint(tmp_path / str(stage))
             resumed = initialize(Pair(), **settings)
             resumed.load_checkpoint(tmp_path / str(stage))
+            between = mpcl.whole_batch(lambda a, b, s: mpcl.ClipLoss()(a, b, s), shared=["s"])
+            assert step(resumed, between) == step(engine, between), stage
             assert step(resumed, make()) == step(engine, loss), stage
+        with pytest.raises(ValueError, match="holds the state of another loss"):
+            step(engine, make())
 
     run_ranks(2, work)

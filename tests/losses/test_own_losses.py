@@ -86,9 +86,30 @@ def test_a_score_that_reads_its_tile_is_refused_at_any_size(rows):
         s = a @ b.T
         return s - s.max(1, keepdim=True).values.detach()
 
+    def hardest(a, b, dim):
+        s = a @ b.T
+        least = s.topk(min(16, s.shape[dim]), dim).values.amin(dim, keepdim=True)
+        return s.masked_fill(s < least, -torch.inf)
+
     x = torch.randn(rows, 8, generator=torch.Generator().manual_seed(0))
-    with pytest.raises(ValueError, match="different values in different tiles"):
-        mpcl.reduce_pairs(steadied, x, x)
+    for score, *shared in ((steadied,), (hardest, 0), (hardest, 1)):
+        with pytest.raises(ValueError, match="different values in different tiles"):
+            mpcl.reduce_pairs(score, x, x, *shared)
+
+
+def test_a_half_precision_scale_with_a_dimension_reaches_a_function_as_it_is():
+    x, scale = F.normalize(torch.randn(8, 4)).bfloat16(), torch.full((1,), 3.0).bfloat16()
+    model, loss = nn.Linear(4, 4).bfloat16(), mpcl.whole_batch(taught)
+    value = mpcl.cached_backward(model, loss, x.split(4), outputs=lambda y, x: (y, x, scale))
+    assert_equal(value, taught(model(x), x, scale), 1e-6)
+
+
+def test_queues_that_a_function_takes_in_turn_must_be_held_by_a_module():
+    queues = [mpcl.Queue(2), mpcl.Queue(2)]
+    loss = mpcl.whole_batch(lambda x, task: queues[task].push(x) or x.sum())
+    loss(torch.ones(1), 0)
+    with pytest.raises(ValueError, match=r"could not tell them apart. Make it an nn.Module"):
+        loss(torch.ones(1), 1)
 
 
 @pytest.mark.parametrize("reduce", ["logsumexp", "sum"])

@@ -207,3 +207,77 @@ def test_a_function_must_give_the_whole_batchs_value():
             assert_equal(*pair, 1e-10)
 
     rows.on_two_ranks(work)
+
+
+class Centred(nn.Module):
+    """DINO's centre: a plain mean over rows, with a running mean over all ranks."""
+
+    def __init__(self, group=None):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(4).double())
+        self.group, self.calls = group, 0
+
+    def forward(self, a, b):
+        value = (a - self.centre).square().mean() * (1 + self.calls)
+        self.centre.lerp_(mpcl.global_mean(a.detach(), self.group, dim=0), 0.5)
+        self.calls += 1
+        return value
+
+
+def test_a_term_over_one_ranks_rows_is_refused_however_it_hides():
+    def steps(function, count=8, dtype=torch.float64, times=3, **options):
+        model, loss = nn.Linear(4, 4).to(dtype), mpcl.whole_batch(function, **options)
+        for step in range(times):
+            x = torch.randn(2, count, 4, generator=torch.Generator().manual_seed(step)).to(dtype)
+            value = mpcl.cached_backward(model, loss, [x[rank()]], outputs=lambda y, x: (y, x))
+        return value, model(x.flatten(0, 1)), x.flatten(0, 1)
+
+    def flat(a, b):
+        with torch.autocast("cpu", torch.bfloat16):
+            return own_rows(F.normalize(a), F.normalize(b))
+
+    class Barlow(nn.BatchNorm1d):
+        def forward(self, a, b):
+            return (super().forward(a).T @ super().forward(b) / len(a)).square().sum()
+
+    def work():
+        def against_own_share(a, b):
+            negatives = torch.cat([b[:0], queue.share()])
+            queue.push(b)
+            return torch.cat([(a * b).sum(1, True), a @ negatives.T], 1).logsumexp(1).mean()
+
+        torch.manual_seed(0)
+        queue, centred = mpcl.Queue(32), Centred()
+        for function, *how in (
+            (flat, 256, torch.float32),
+            (Barlow(4, affine=False).double(),),
+            (against_own_share,),
+            (lambda a, b: (a - b).square().sum(),),
+            (lambda a, b: (a @ b.T).logsumexp(1).mean(), 1),
+            (lambda a, b: centred(a, b),),  # whose state cannot be put back
+        ):
+            with pytest.raises(ValueError, match=r"differs between the ranks.*gather="):
+                steps(function, *how)
+
+        steps(own := Centred())
+        assert own.calls == 3
+        with pytest.raises(ZeroDivisionError):
+            steps(failing := FailsAtTheEnd())
+        assert failing.calls == 0 and not failing.centre.any()
+
+        everyone, alone = (mpcl.ClipLoss(group=x) for x in (torch.distributed.group.WORLD, "local"))
+        for function, gather in (
+            (
+                lambda a, b, group=None: mpcl.ClipLoss(group=group)(a, b, 1) + a.square().mean(),
+                None,
+            ),
+            (lambda a, b, group=None: (alone if group else everyone)(a, b, 1), True),
+        ):
+            value, *whole = steps(function, gather=gather)
+            assert_equal(value, function(*whole, "local"), 1e-10)
+
+    class FailsAtTheEnd(Centred):
+        def forward(self, a, b):
+            return super().forward(a, b) * (1 / rank())
+
+    rows.on_two_ranks(work)

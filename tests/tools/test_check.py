@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -116,7 +117,7 @@ def test_one_wrong_element_on_one_link_of_one_group_is_traced(damage):
     ("fault", "message"),
     [
         (lambda *_: time.sleep(60), "did not finish in 3 s"),
-        (lambda *_: 1 / 0, "raised ZeroDivisionError"),
+        (mock.Mock(side_effect=[ZeroDivisionError, None]), "raised ZeroDivisionError"),
     ],
     ids=["hang", "error"],
 )

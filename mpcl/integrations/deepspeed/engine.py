@@ -2,22 +2,18 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
 from weakref import WeakSet
 
 import torch
 from deepspeed import DeepSpeedEngine, checkpointing
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
-from torch import Tensor, nn
+from torch import Tensor
 
-from mpcl.comm import resolve
 from mpcl.integrations.deepspeed import private
 from mpcl.step import Layout
-from mpcl.step.loss_state import load_saved_state, state_to_save
 
 _warned: WeakSet[DeepSpeedEngine] = WeakSet()
-_LOSS_STATE = "mpcl_loss_state"
 
 
 def check_engine(engine: DeepSpeedEngine) -> None:
@@ -98,42 +94,6 @@ def replicated_gradients(engine: DeepSpeedEngine) -> dict[str, Tensor | None]:
         return {}
     parameters = engine.module.named_parameters()
     return {name: p.grad for name, p in parameters if p.requires_grad and not is_moe_param(p)}
-
-
-def carry_loss_state(engine: DeepSpeedEngine, loss: object) -> None:
-    """Give the loss what a checkpoint has brought, and have the next ones take its state.
-
-    `load_checkpoint` has run before mpcl sees the engine, and keeps neither its path nor its
-    `client_state`. So the state travels in the optimizer's first group, which it does restore.
-    """
-    if not isinstance(loss, nn.Module) or engine.basic_optimizer is None:
-        return
-    if (stored := engine.basic_optimizer.param_groups[0].get(_LOSS_STATE)) is not None:
-        load_saved_state(loss, stored, resolve(engine.data_parallel_group))
-        del engine.basic_optimizer.param_groups[0][_LOSS_STATE]
-    if not isinstance(engine.save_checkpoint, _SaveCheckpoint):
-        engine.save_checkpoint = _SaveCheckpoint(engine)
-    engine.save_checkpoint.loss = loss
-
-
-class _SaveCheckpoint:
-    def __init__(self, engine: DeepSpeedEngine) -> None:
-        self._engine, self._save = engine, engine.save_checkpoint
-        self.loss: object = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        group = self._engine.basic_optimizer.param_groups[0]
-        # One that is there has been loaded since the last step, and is newer than the loss's.
-        state = _LOSS_STATE not in group and state_to_save(
-            self.loss, resolve(self._engine.data_parallel_group)
-        )
-        if not state:
-            return self._save(*args, **kwargs)
-        group[_LOSS_STATE] = state
-        try:
-            return self._save(*args, **kwargs)
-        finally:
-            del group[_LOSS_STATE]
 
 
 def log_stats(engine: DeepSpeedEngine, stats: Mapping[str, Tensor]) -> None:

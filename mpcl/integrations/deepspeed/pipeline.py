@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from mpcl.comm import gather_objects, resolve
 from mpcl.integrations.deepspeed import private
+from mpcl.integrations.deepspeed.checkpoints import carrying_state
 from mpcl.integrations.deepspeed.engine import (
-    carry_loss_state,
     check_engine,
     clips_unwrapped_gradients,
     layout_of,
@@ -102,9 +103,11 @@ class PipelineLoss:
         self, engine: PipelineEngine, source: Any, count: int, training: bool
     ) -> tuple[Tensor, dict[str, Tensor]]:
         step = Step(self._loss, _layout(engine), training=training, **self._options)
-        with step, patched(self, "_is_running", True):
+        with ExitStack() as stack, step, patched(self, "_is_running", True):
             batches = []
             with step.faults.recording():
+                if engine.is_last_stage():
+                    stack.enter_context(carrying_state(engine, self._loss))
                 self._check(engine, training)
                 if engine.is_first_stage() or engine.is_last_stage():
                     batches = _read(engine, source, count)
@@ -134,8 +137,6 @@ class PipelineLoss:
     def _check(self, engine: PipelineEngine, training: bool) -> None:
         if engine.is_last_stage() and engine.module.loss_fn is not self:
             raise ValueError("pass this PipelineLoss as the PipelineModule's loss_fn.")
-        if engine.is_last_stage():
-            carry_loss_state(engine, self._loss)
         if training:
             check_engine(engine)
             if not self._has_trained and engine.is_last_stage():

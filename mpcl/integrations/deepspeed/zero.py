@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mpcl.comm import Span
 from mpcl.integrations.deepspeed import private
+from mpcl.integrations.deepspeed.checkpoints import carrying_state
 from mpcl.integrations.deepspeed.engine import (
-    carry_loss_state,
     check_engine,
     layout_of,
     log_stats,
@@ -48,8 +48,8 @@ def cached_backward(
     """
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
     zero = Zero(engine)
-    carry_loss_state(engine, loss)
-    step = run_step(zero, loss, chunks, once, outputs, **options)
+    with carrying_state(engine, loss):
+        step = run_step(zero, loss, chunks, once, outputs, **options)
     log_stats(engine, step.stats)
     return step.value
 

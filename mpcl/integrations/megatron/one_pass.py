@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mpcl.integrations.megatron import groups, private, settings
 from mpcl.integrations.megatron.finder import ModelFinder
 from mpcl.integrations.megatron.schedule import logged
-from mpcl.integrations.megatron.training_loop import Buffers, undo_if_rerun
+from mpcl.integrations.megatron.training_loop import undo_if_rerun
 from mpcl.step import Faults, LossLike, Objective
 from mpcl.step.loss_state import Advances
 from mpcl.step.objective import refuse_other_parameters
@@ -78,10 +78,9 @@ def one_microbatch(
         return value
 
     # `forward_only` leaves grad mode on, so only a backward shows that this is training.
-    state = _State(loss, objective.advances)
     with nullcontext() if has_graph else objective.evaluating():
         value, _ = objective.together(faults, outputs, work, trusts_ranks=True)
-    state.put_back()
+    state = _HeldBack(loss, objective.advances)
     if faults.error:
         raise faults.error
     assert value is not None
@@ -102,22 +101,14 @@ def one_microbatch(
     return watched.clone(), logged(value, stats)
 
 
-class _State:
-    """What one call does to a loss's buffers, held back until that call's backward."""
+class _HeldBack:
+    """What one call has done to a loss's state, undone until that call's backward."""
 
-    def __init__(self, loss: object, queues: Advances) -> None:
+    def __init__(self, loss: object, state: Advances) -> None:
         self._loss: nn.Module | None = None
-        if isinstance(loss, nn.Module):
-            self._loss, self._count = loss, _advances.get(loss, 0)
-            self._buffers, self._queues = Buffers(loss), queues
-
-    def put_back(self) -> None:
-        if self._loss is not None and next(self._loss.buffers(), None) is None:
-            self._loss = None
-        if self._loss is not None:
-            self._queues.toggle()  # which a function may have used for the first time
-            before, self._buffers = self._buffers, Buffers(self._loss)
-            before.restore(self._loss)
+        if isinstance(loss, nn.Module) and next(loss.buffers(), None) is not None:
+            self._loss, self._state, self._count = loss, state, _advances.get(loss, 0)
+            state.toggle()
 
     def advance(self) -> None:
         if self._loss is None:
@@ -129,8 +120,7 @@ class _State:
                 "call, or use global_batch_schedule."
             )
         _advances[self._loss] = self._count + 1
-        self._buffers.restore(self._loss)
-        self._queues.toggle()
+        self._state.toggle()
         self._loss = None
 
 

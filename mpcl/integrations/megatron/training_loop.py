@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from mpcl.integrations.megatron import private
 from mpcl.step import patched
+from mpcl.step.loss_state import Advances
 
-# Each loss's last run, as the machine's iteration and state, and its buffers before that iteration.
-_saved: WeakKeyDictionary[nn.Module, tuple[int, RerunState, "Buffers"]] = WeakKeyDictionary()
+# Each loss's last run, as the machine's iteration and state, and its state before that iteration.
+_saved: WeakKeyDictionary[nn.Module, tuple[int, RerunState, Advances]] = WeakKeyDictionary()
 
 
 class TrainingLoop:
@@ -61,27 +62,6 @@ class TrainingLoop:
         return None if config is None else config.rerun_state_machine
 
 
-class Buffers:
-    """A loss's buffers as they are now, and the numbers beside them, such as a queue's fill."""
-
-    def __init__(self, loss: nn.Module) -> None:
-        self._buffers = {name: x.clone() for name, x in loss.named_buffers()}
-        self._numbers = {
-            path: {name: x for name, x in vars(module).items() if type(x) in (int, float)}
-            for path, module in loss.named_modules()
-        }
-
-    def restore(self, loss: nn.Module) -> None:
-        for name in dict(loss.named_buffers()).keys() | self._buffers.keys():
-            path, _, own = name.rpartition(".")
-            if path not in self._numbers:  # a queue that a function has used since
-                continue
-            value = self._buffers.get(name)
-            setattr(loss.get_submodule(path), own, None if value is None else value.clone())
-        for path, numbers in self._numbers.items():
-            vars(loss.get_submodule(path)).update(numbers)
-
-
 def undo_if_rerun(loss: object) -> None:
     """Call it before the loss advances. A rerun restores only the generators and the data."""
     machine = private.rerun_machine()
@@ -89,12 +69,13 @@ def undo_if_rerun(loss: object) -> None:
         return
     if not isinstance(loss, nn.Module) or next(loss.buffers(), None) is None:
         return
-    iteration, state, buffers = _saved.get(loss, (None, None, None))
-    if buffers is None or iteration != machine.current_iteration:
-        buffers = Buffers(loss)
+    iteration, state, advances = _saved.get(loss, (None, None, None))
+    if advances is None or iteration != machine.current_iteration:
+        advances = Advances()
+        advances.note(loss)
     elif state != machine.state == RerunState.RERUNNING_IN_PLACE:
-        buffers.restore(loss)
-    _saved[loss] = machine.current_iteration, machine.state, buffers
+        advances.rewind()
+    _saved[loss] = machine.current_iteration, machine.state, advances
 
 
 def without_missing_makefile() -> AbstractContextManager[None]:

@@ -78,7 +78,7 @@ class TermReduction:
             [_leaf(x) if isinstance(x, Tensor) else x for x in shared],
             reduce,
             torch.float64 if is_double else torch.float32,
-            probes=caller is not None,
+            probes=term.counts.total if caller else 0,
             in_float32=caller is not None and term.target is None,
         )
         self._shards = {name: Shard(x.detach(), term.counts) for name, x in term.columns.items()}

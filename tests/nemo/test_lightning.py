@@ -174,7 +174,7 @@ def test_the_callback_repairs_the_optimizer_for_as_long_as_the_trainer_runs(fail
     callbacks = [GlobalBatchCallback(CASES[0].loss())]
     trainer = lightning.Trainer(accelerator="cpu", max_steps=1, callbacks=callbacks, **quiet)
     with pytest.raises(KeyError) if fails else nullcontext():
-        trainer.fit(Linear(), [torch.ones(1)])
+        trainer.fit(Linear(), iter([torch.ones(1)]))
     assert seen[0] is not stock and build() is stock
 
 

@@ -1,10 +1,11 @@
 """The dense definitions against the code of the libraries that they follow."""
 
-import importlib.util
+import importlib
 import itertools
 import runpy
 import sys
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 
@@ -49,7 +50,7 @@ def loss_module(monkeypatch):
 
     def load(name, *empty_packages):
         top = name.partition(".")[0]
-        root = Path(importlib.util.find_spec(top).origin).parents[1]
+        root = Path(PathFinder.find_spec(top).origin).parents[1]
         for package in (top, name.rpartition(".")[0], *empty_packages):
             monkeypatch.setitem(sys.modules, package, module := ModuleType(package))
             module.__path__ = [str(root.joinpath(*package.split(".")))]

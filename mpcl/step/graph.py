@@ -120,6 +120,7 @@ class Graph(ExitStack):
         held: tensors that take their memory with or without the graph.
         limit: past so many bytes it lets go of all that it saves, and is no longer `is_whole`.
         measures: whether to find its `size` in bytes.
+        estimate: stands for that size, and saves measuring it.
     """
 
     def __init__(
@@ -128,16 +129,18 @@ class Graph(ExitStack):
         held: Iterable[Tensor] = (),
         limit: float = math.inf,
         measures: bool = True,
+        estimate: int | None = None,
     ) -> None:
         super().__init__()
-        self.size, self.is_whole, self.is_measured = 0, True, measures
+        self.size, self.is_whole, self.is_measured = estimate or 0, True, measures
+        self._measures = measures and estimate is None
         self._device, self._held, self._limit = device, held, limit
         self._slots: list[list[Any]] = []
         self._marker: weakref.ref[_Marker] | None = None
 
     def __enter__(self) -> "Graph":
         self._first_node, device = private.next_node_number(), self._device
-        if self.is_measured and counts_memory(device):
+        if self._measures and counts_memory(device):
             # The allocator counts on the host, and sees what a kernel holds outside autograd too.
             allocated = torch.get_device_module(device).memory_allocated
             before = allocated(device)
@@ -145,7 +148,7 @@ class Graph(ExitStack):
         if self._limit <= 0 and not self.is_measured:
             self.is_whole = False
             self.enter_context(saved_tensors_hooks(_forget, _refuse_freed))
-        elif self._limit < math.inf or (self.is_measured and not counts_memory(device)):
+        elif self._limit < math.inf or (self._measures and not counts_memory(device)):
             saved = _SavedTensors(self._held, self._limit)
             self.callback(self._take_over, saved)
             self.enter_context(saved_tensors_hooks(saved.pack, saved.unpack))

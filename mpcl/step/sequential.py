@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mpcl.comm import Span
 from mpcl.errors import RankMismatchError
 from mpcl.step.graph import leaves_behind
-from mpcl.step.keep import Keep
+from mpcl.step.keep import Inputs, Keep
 from mpcl.step.layout import Counts, Key, Layout
 from mpcl.step.objective import LossLike
 from mpcl.step.output import Outputs, check_outputs, copy_batch, copying_outputs, tensors_of
@@ -116,7 +116,10 @@ def run_step(
         with engine.running(step):
             for key in step.forward_order():
                 while step.is_due(key) and _takes_turn(engine, step, key):
-                    with _catching(step, engine.forward_communicates), step.first_pass(key):
+                    with (
+                        _catching(step, engine.forward_communicates),
+                        step.first_pass(key, given.inputs(key)),
+                    ):
                         step.add(key, given.forward(engine, key))
                 engine.after_first_forward(key)
 
@@ -207,14 +210,16 @@ class _Chunks:
         tensors = [x for x in tensors_of([self._first, self._once]) if x.requires_grad]
         return [x for x in (*tensors, *leaves_behind(tensors)) if not isinstance(x, nn.Parameter)]
 
-    def forward(self, engine: Engine, key: Key) -> Any:
+    def __getitem__(self, key: Key) -> Any:
         """Past a rank's last chunk, that one runs again."""
-        chunks, model, root = (
-            self._once if key.once else self._first,
-            engine.model,
-            engine.sharded_root,
-        )
-        chunk = chunks[min(key.number, len(chunks) - 1)]
+        chunks = self._once if key.once else self._first
+        return chunks[min(key.number, len(chunks) - 1)]
+
+    def inputs(self, key: Key) -> Inputs:
+        return tuple(x.numel() for x in tensors_of(self[key]))
+
+    def forward(self, engine: Engine, key: Key) -> Any:
+        chunk, model, root = self[key], engine.model, engine.sharded_root
 
         def arguments(output: Any) -> Any:
             return output if self._outputs is None else self._outputs(output, chunk)

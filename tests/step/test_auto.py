@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import mpcl
-from mpcl.step import Counts, Layout, keep, patched, state
+from mpcl.step import Counts, Layout, keep, patched, private, state
 from mpcl.step.keep import Budget, Memory, headroom
 from tests.harness.compare import assert_equal
 from tests.layouts.towers import failing
@@ -90,6 +90,17 @@ def test_it_holds_no_more_than_a_plain_step_and_the_headroom(extra, recomputes, 
     assert max(most) == 1
     assert replays_in_each_step(model, replays, EIGHT(0)[0], steps=2) == [7 - extra] * 2
     assert max(most) == 1 + extra
+
+
+def test_a_cpu_measures_each_size_of_input_once_in_a_step_with_room_to_spare():
+    def forward(self, images, texts):
+        watched.append(private.saved_tensors_hooks() is not None)
+        return towers(self, images, texts)
+
+    watched, chunks = [], EIGHT(0)[0]
+    chunks[5] = {name: x.repeat(2, 1) for name, x in chunks[5].items()}
+    replays_in_each_step(build(forward).double(), [], chunks)
+    assert all(watched[-16:-8]) and [i for i, x in enumerate(watched[-8:]) if x] == [0, 5]
 
 
 @needs_saved_tensors

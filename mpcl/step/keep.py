@@ -21,7 +21,7 @@ from mpcl.step.state import INSURED_BYTES
 # "auto", a count, "all", or a size such as "12GiB".
 Keep: TypeAlias = int | str
 # The sizes of a microbatch's tensors, if the adapter sees them.
-Inputs: TypeAlias = tuple[int, ...]
+InputSizes: TypeAlias = tuple[int, ...]
 
 logger = logging.getLogger("mpcl")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b\s*", re.IGNORECASE)
@@ -160,7 +160,7 @@ class Budget:
         # For each part, the graphs that cost nothing. Beside those of `once` none do.
         self._free = [0] * len(layout.parts)
         self._holds_any, self._taken = False, 0
-        self._turns, self._inputs = turns.first, set[Inputs]()
+        self._turns, self._sizes_seen = turns.first, set[InputSizes]()
         self._memory: Memory | None = None
         self._logs = speaks and not usage.has_logged and logger.isEnabledFor(logging.INFO)
         if self.is_auto:
@@ -176,13 +176,13 @@ class Budget:
         is_warming = self.is_auto and self.usage.steps < WARM_STEPS
         return self._logs or is_warming or (self._is_sized and (self._room > 0 or any(self._free)))
 
-    def estimate(self, inputs: Inputs) -> int | None:
+    def estimate(self, sizes: InputSizes) -> int | None:
         """A size that saves measuring, which slows forward where the allocator has no counters.
 
         It is given only if this step has measured such inputs, and has room for far more.
         """
-        is_known = bool(inputs) and inputs in self._inputs
-        self._inputs.add(inputs)
+        is_known = bool(sizes) and sizes in self._sizes_seen
+        self._sizes_seen.add(sizes)
         if not (is_known and self.is_auto) or self._memory or self._logs:
             return None
         largest = self.usage.largest_graph

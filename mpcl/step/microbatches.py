@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mpcl.step.graph import FreedError, Graph, is_parameter, nodes_behind, saved_tensors
-from mpcl.step.keep import Budget, Inputs
+from mpcl.step.keep import Budget, InputSizes
 from mpcl.step.output import tensors_of
 from mpcl.step.replay import RandomState, forget_cached_weights, replaying
 from mpcl.step.state import Changes, Snapshot, State, fingerprint
@@ -83,7 +83,7 @@ class Microbatches:
 
     @contextmanager
     def first_pass(
-        self, number: int, padding: bool = False, inputs: Inputs = ()
+        self, number: int, padding: bool = False, sizes: InputSizes = ()
     ) -> Iterator[Record]:
         """The block runs the forward, and sets the record's `output`."""
         budget, state = self._budget, self.state
@@ -99,7 +99,7 @@ class Microbatches:
                 previous = self.records[number - 1].after if number else self._resume
                 record.before = previous or state.snapshot(by_forward=True)
         with self._forward(padding):
-            measures, estimate = budget.measures(number), budget.estimate(inputs)
+            measures, estimate = budget.measures(number), budget.estimate(sizes)
             graph = Graph(budget.device, state.tensors, limit, measures, estimate)
             with torch.set_grad_enabled(builds), graph:
                 yield record

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mpcl.comm import Span
 from mpcl.errors import RankMismatchError
 from mpcl.step.graph import leaves_behind
-from mpcl.step.keep import Inputs, Keep
+from mpcl.step.keep import InputSizes, Keep
 from mpcl.step.layout import Counts, Key, Layout
 from mpcl.step.objective import LossLike
 from mpcl.step.output import Outputs, check_outputs, copy_batch, copying_outputs, tensors_of
@@ -118,7 +118,7 @@ def run_step(
                 while step.is_due(key) and _takes_turn(engine, step, key):
                     with (
                         _catching(step, engine.forward_communicates),
-                        step.first_pass(key, given.inputs(key)),
+                        step.first_pass(key, given.sizes(key)),
                     ):
                         step.add(key, given.forward(engine, key))
                 engine.after_first_forward(key)
@@ -215,7 +215,7 @@ class _Chunks:
         chunks = self._once if key.once else self._first
         return chunks[min(key.number, len(chunks) - 1)]
 
-    def inputs(self, key: Key) -> Inputs:
+    def sizes(self, key: Key) -> InputSizes:
         return tuple(x.numel() for x in tensors_of(self[key]))
 
     def forward(self, engine: Engine, key: Key) -> Any:

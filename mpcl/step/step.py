@@ -31,7 +31,7 @@ from mpcl.step.checks import FIRST_AUDITS, Checks
 from mpcl.step.faults import Faults, fewest_groups
 from mpcl.step.gradients import GradientCache, zero_gradients
 from mpcl.step.graph import reaches_only
-from mpcl.step.keep import Budget, Inputs, Keep, Limits
+from mpcl.step.keep import Budget, InputSizes, Keep, Limits
 from mpcl.step.layout import Counts, Key, Layout
 from mpcl.step.microbatches import Microbatches, Record, is_about_hooks
 from mpcl.step.objective import LossLike, Objective
@@ -183,7 +183,7 @@ class Step:
         return key not in self._tried or key == self._retry
 
     @contextmanager
-    def first_pass(self, key: Key, inputs: Inputs = ()) -> Iterator[None]:
+    def first_pass(self, key: Key, sizes: InputSizes = ()) -> Iterator[None]:
         """The block runs the forward, and gives its output to `add`."""
         may_retry = key not in self._tried
         self._tried.add(key)
@@ -194,7 +194,7 @@ class Step:
         else:
             try:
                 part = self._parts[key.part]
-                with part.first_pass(key.number, self.is_padding(key), inputs) as self._record:
+                with part.first_pass(key.number, self.is_padding(key), sizes) as self._record:
                     yield
             except Exception as error:
                 if not (may_retry and self._recovers(key, error)):

@@ -10,7 +10,7 @@ if (MAJOR, MINOR) < (0, 21):
     sys.exit(
         f"This example needs megatron-core 0.21.0 or later, whose wheel has Megatron-LM's "
         f"pretrain(), and so Python 3.12. This is megatron-core {__version__}. "
-        "Run: pip install '.[train]' 'megatron-core>=0.21' omegaconf"
+        "Run: pip install '.[train]' 'megatron-core>=0.21'"
     )
 
 from megatron.training import get_args, get_tokenizer

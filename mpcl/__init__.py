@@ -17,6 +17,7 @@ from mpcl.losses.sinkhorn import sinkhorn
 from mpcl.losses.swav import SwAVLoss, swav_loss
 from mpcl.step.pytorch import cached_backward
 from mpcl.step.replay import is_replay
+from mpcl.step.towers import SeparateTowers
 from mpcl.step.whole_batch import whole_batch
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "RankTimeoutError",
     "ReplayError",
     "RetrievalLoss",
+    "SeparateTowers",
     "SigLipLoss",
     "SwAVLoss",
     "all_gather",

@@ -25,12 +25,15 @@ from mpcl.comm.handshake import (
     share_status,
     taking_part,
 )
+from mpcl.comm.redeal import Block, Deal, deal_rows, return_gradients
 from mpcl.comm.rows import Exchange, Piece, RowCounts, Shard, Visit, gather_rows, zero_grad
 from mpcl.comm.wire import Traffic, all_max, all_sum, metered, never_compiled
 
 __all__ = [
     "DEFAULT_TIMEOUT",
     "EXCHANGES",
+    "Block",
+    "Deal",
     "Exchange",
     "Fault",
     "GroupLike",
@@ -50,6 +53,7 @@ __all__ = [
     "all_sum",
     "also_agreeing",
     "by_rank",
+    "deal_rows",
     "disagreement",
     "engine_group",
     "gather_objects",
@@ -65,6 +69,7 @@ __all__ = [
     "open_exchange",
     "raise_any_error",
     "resolve",
+    "return_gradients",
     "share_status",
     "swap",
     "taking_part",

@@ -9,6 +9,7 @@ from mpcl.step.patch import patched
 from mpcl.step.replay import RandomState, ReplayTolerance
 from mpcl.step.stage import Message, Stage
 from mpcl.step.step import Step, check_options
+from mpcl.step.terms import UnknownCounts
 
 __all__ = [
     "Counts",
@@ -25,6 +26,7 @@ __all__ = [
     "ReplayTolerance",
     "Stage",
     "Step",
+    "UnknownCounts",
     "check_options",
     "check_outputs",
     "copy_batch",

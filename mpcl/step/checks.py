@@ -37,6 +37,8 @@ class History:
     # Which modules trained and which parameters learned, in each mode that has had an audit.
     modes: set[int] = field(default_factory=set)
     habits: Habits = field(default_factory=Habits)
+    # Whether its microbatches of `once` have given a term whose count was not announced.
+    has_unknown_counts: bool = False
 
 
 _histories: WeakKeyDictionary[nn.Module, History] = WeakKeyDictionary()

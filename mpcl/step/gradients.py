@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -12,12 +13,15 @@ from mpcl.comm import Span, all_sum
 from mpcl.errors import ReplayError
 from mpcl.losses.common.base import Scorer
 from mpcl.losses.common.call import Gradient, with_gradients
+from mpcl.step.census import Place
 from mpcl.step.faults import Faults
 from mpcl.step.local_value import LocalValue
-from mpcl.step.objective import Objective, refuse_other_parameters, rowless
-from mpcl.step.output import REPORT, Output, is_scalar, map_tensors, tensors_of
+from mpcl.step.objective import Objective, given_names, refuse_other_parameters, rowless
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, map_tensors, tensors_of
 from mpcl.step.private import pytree
 from mpcl.step.replay import ReplayCheck
+from mpcl.step.terms import miscount
+from mpcl.step.towers import Meeting
 
 
 class GradientCache:
@@ -82,6 +86,7 @@ class GradientCache:
 
         def work(learning: set[Any]) -> None:
             if has_once:
+                objective.terms.announce(self._leaves, faults.device)
                 self._scorer = objective.scorer(arguments)
             else:
                 self._take_value(objective.call(arguments) if arguments else self._call(learning))
@@ -101,21 +106,43 @@ class GradientCache:
                 self._check_value(spans, probes)
         return spans is not None
 
+    def solve_with_towers(
+        self, meeting: Meeting, faults: Faults, place: Place, runs_loss: bool
+    ) -> None:
+        """In place of `solve`, on every rank of every tower. It raises any rank's fault."""
+        objective, arguments, self._scale = self._objective, None, place.loss_scale
+
+        def terms(zero: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
+            return objective.with_microbatch_loss(zero, self._leaves), objective.terms.means
+
+        with objective.evaluating() if self._scale is None else torch.enable_grad():
+            with faults.recording():
+                if runs_loss and faults.error is None:
+                    self._shared = {name: mean.value() for name, mean in self._means.items()}
+                    arguments = objective.joined(self._leaves, self._shared)
+            names = given_names(self._leaves)
+            value = meeting.solve(arguments, place, objective.call, names, terms)
+            objective.terms.means = meeting.means
+            with faults.recording():
+                self._backward(value)
+
     def score(self, output: Output) -> Tensor:
         """The surrogate of a microbatch of `once`."""
         assert self._scorer is not None and self._objective.spec is not None
         first, report = self._objective.spec.positional[0], output.arguments.get(REPORT, {})
-        if (names := list(output.without([REPORT]).arguments)) != [first]:
+        if (names := list(output.without([REPORT, MICROBATCH_LOSS]).arguments)) != [first]:
             raise ValueError(
-                f"a microbatch of `once` must return only {first}; got {names}. "
-                "Return the rest, ids, scale and bias too, from the other microbatches."
+                f"a microbatch of `once` must return only {first}, and any {MICROBATCH_LOSS}; got "
+                f"{names}. Return the rest, ids, scale and bias too, from the other microbatches."
             )
         if unknown := [name for name in report if not any(name in x for x in self._reports)]:
             raise ValueError(
                 f"only the microbatches of `once` report {unknown}. Report it from the others too."
             )
         self._reports.append(report)
-        return self._scorer.score(output.arguments[first])
+        return self._objective.terms.add_to_once(
+            self._scorer.score(output.arguments[first]), output
+        )
 
     def finish_once(self) -> None:
         if self._scorer is not None:
@@ -226,6 +253,11 @@ class GradientCache:
     def _take_value(self, value: Tensor) -> None:
         self._result = value.detach()
         value = self._objective.with_microbatch_loss(value, self._leaves)
+        for name, is_wrong in self._objective.terms.miscounted.items():
+            self._check.refuse_if(is_wrong, partial(miscount, name))
+        self._backward(value)
+
+    def _backward(self, value: Tensor) -> None:
         self.value = value.detach().clone()
         if self._scale is not None and value.requires_grad:
             outputs = [*self._leaves, Output(self._shared)]

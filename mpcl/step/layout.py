@@ -64,6 +64,9 @@ class Layout:
     # If the engine adds up the microbatches' gradients in bfloat16, how to make it use float32.
     float32_sums_remedy: str | None = None
 
+    # Whether the engine scales the loss, and skips a step whose gradients have overflowed.
+    skips_overflow: bool = False
+
     # The setting under which no graph can be kept, or built in the first pass, if there is one.
     cannot_keep: str | None = None
     # Whether forward may switch `requires_grad`.

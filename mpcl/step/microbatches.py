@@ -77,7 +77,7 @@ class Microbatches:
         self.state, self._budget, self._random_state, self._part = state, budget, random_state, part
         self.records: dict[int, Record] = {}
         # What the next replay starts from, and what the step is to leave.
-        self._resume = state.snapshot()
+        self._start = self._resume = state.snapshot()
         self._final: Snapshot | None = None
         self._dropped: list[Graph] = []
 
@@ -178,6 +178,11 @@ class Microbatches:
         """Leave the model as one pass would have."""
         if self._final is not None:
             self.state.restore(self._final)
+
+    def rewind(self) -> None:
+        """Leave the model as the step found it."""
+        self.state.snapshot(by_forward=True)  # which learns what a failed forward changed
+        self.state.restore(self._start)
 
     @contextmanager
     def _forward(self, is_padding: bool) -> Iterator[None]:

@@ -1,8 +1,7 @@
 """Calls a loss of any kind on some microbatches' outputs, together with the other ranks."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -11,10 +10,8 @@ from torch import Tensor, nn
 from mpcl.comm import (
     DEFAULT_TIMEOUT,
     GroupLike,
-    Opening,
     Peers,
     Span,
-    all_sum,
     also_agreeing,
     engine_group,
     handshake,
@@ -30,6 +27,8 @@ from mpcl.step.faults import Faults
 from mpcl.step.graph import leaves_behind
 from mpcl.step.loss_state import Advances
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, tensors_of
+from mpcl.step.terms import Terms, refuse_bare_announcements, total
+from mpcl.step.towers import SeparateTowers
 from mpcl.step.whole_batch import WholeBatch
 from mpcl.validation import describe
 
@@ -64,6 +63,9 @@ class Objective:
             raise ValueError(
                 f"this function cannot merge microbatches. Use {module}, which is the same loss."
             )
+        self.towers = loss if isinstance(loss, SeparateTowers) else None
+        if self.towers:  # whose terms and reports are those of one tower's replicas
+            loss, group = self.towers.loss, group or "local"
         inner = private.uncompiled(loss)
         self.loss, self._group, self._token_axes = loss, group, token_axes
         # What knows the names of the arguments and how to join them.
@@ -79,7 +81,7 @@ class Objective:
                 'the loss has grad_reduction="sum", but this engine averages gradients over the '
                 'data-parallel group. Use the default, grad_reduction="mean".'
             )
-        self.advances = Advances()
+        self.advances, self.terms = Advances(), Terms(self._axes, averages=not self.sums)
         self.timeout = self._options["timeout"] if self._options else DEFAULT_TIMEOUT
 
     def peers(self) -> Peers:
@@ -88,9 +90,18 @@ class Objective:
             return resolve(self._options["group"] if self._options else None, self.timeout)
 
     def read(self, output: Any) -> Output:
+        if self.towers and not isinstance(output, Mapping):
+            raise ValueError(
+                "under SeparateTowers each tower returns a dict of its own arguments, by name; got "
+                f"{describe(output)}."
+            )
         return Output.of(output, self.spec)
 
     def check_once(self) -> None:
+        if self.towers:
+            raise ValueError(
+                "under SeparateTowers `once` would make the towers take turns. Leave it out."
+            )
         owners = [self.spec, getattr(self.spec, "loss", None)] if self.is_built_in else []
         if own := next((x for x in owners if x is not None and overrides_forward(x)), None):
             raise ValueError(
@@ -110,11 +121,14 @@ class Objective:
         self, outputs: Sequence[Output], shared: Mapping[Any, Any], has_once: bool = False
     ) -> dict[Any, Any]:
         """The arguments of one call. `shared` holds those that have no rows."""
+        if not has_once:
+            refuse_bare_announcements(outputs)
         given = [output.without((MICROBATCH_LOSS, REPORT, *shared)).arguments for output in outputs]
         names = sorted({name for arguments in given for name in arguments}, key=repr)
         if self.spec is None:
             return {name: [x[name] for x in given if name in x] for name in names}
-        self._check_names([*map(str, names), *shared], has_once)
+        if not self.towers:
+            self._check_names([*map(str, names), *shared], has_once)
         try:
             return self.spec.merge([{str(n): x for n, x in y.items()} for y in given]) | {**shared}
         except (RuntimeError, TypeError) as error:
@@ -126,9 +140,11 @@ class Objective:
             ) from error
 
     def call(self, arguments: Mapping[Any, Any]) -> Tensor:
-        keywords = {**self._omitted(), **arguments}
-        by_position = self.spec.positional if self.spec else sorted(filter(_is_index, keywords))
-        args = [keywords.pop(name) for name in by_position]
+        if self.spec:
+            args, keywords = self.spec.bind(arguments)
+        else:
+            keywords = dict(arguments)
+            args = [keywords.pop(index) for index in sorted(filter(_is_index, keywords))]
         self.advances.note(self.loss)
         with watching(self.advances.note):
             value = self.loss(*args, **keywords)
@@ -140,6 +156,11 @@ class Objective:
 
     def of_one(self, output: Output) -> dict[Any, Any]:
         """The arguments of a call on one microbatch."""
+        if self.towers:
+            raise ValueError(
+                "SeparateTowers needs all of a step's microbatches. Use cached_backward or "
+                "global_batch_schedule, or call it yourself on each tower's arguments."
+            )
         shared = {name: x for name, x in output.arguments.items() if name in self.shared_names}
         return self.joined([output], shared)
 
@@ -207,32 +228,11 @@ class Objective:
         return engine_group(self._group)
 
     def with_microbatch_loss(self, value: Tensor, outputs: Sequence[Output]) -> Tensor:
-        """Adds Σ sum / Σ count over all microbatches and ranks, if the model gives such terms."""
-        pairs = [x.arguments[MICROBATCH_LOSS] for x in outputs if MICROBATCH_LOSS in x.arguments]
-        if not pairs:
-            return value
-        # A function may have failed on another rank, which would then never join the sum.
-        with (
-            nullcontext()
-            if self.is_built_in
-            else Opening(MICROBATCH_LOSS, self.peers(), value.device)
-        ):
-            dtype = torch.promote_types(value.dtype, torch.float32)
-            try:
-                zero = value.new_zeros((), dtype=dtype)
-                total, count = (_total(column, zero) for column in zip(*pairs, strict=True))
-                own = torch.stack([total, count]).detach()
-            except torch.OutOfMemoryError:
-                if self.is_built_in:
-                    self._sum_over_ranks(value.new_zeros(2, dtype=dtype))
-                raise
-        sums, ranks = self._sum_over_ranks(own)
-        # An engine that averages will divide the gradient by the number of ranks.
-        total = sums[0] + (1 if self.sums else ranks) * (total - total.detach())
-        return value + total / torch.where(sums[1] == 0, 1, sums[1])
+        """Adds Σ sum / Σ count over all microbatches and ranks, for each such term."""
+        return self.terms.add(value, outputs, has_met=self.is_built_in or bool(self.towers))
 
     def stats(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
-        """The loss's own stats, and each report's mean over all microbatches and ranks."""
+        """The loss's own stats, and the terms' and reports' means over the whole batch."""
         columns: dict[str, list[Any]] = {}
         for report in reports:
             for name, x in report.items():
@@ -240,10 +240,10 @@ class Objective:
         means = {}
         if names := sorted(columns):
             zero = value.new_zeros((), dtype=torch.promote_types(value.dtype, torch.float32))
-            pairs = [(_total(columns[name], zero), zero + len(columns[name])) for name in names]
-            sums, _ = self._sum_over_ranks(torch.stack([torch.stack(pair) for pair in pairs]))
+            pairs = [(total(columns[name], zero), zero + len(columns[name])) for name in names]
+            sums = self.terms.sum_over_ranks(torch.stack([torch.stack(pair) for pair in pairs]))
             means = dict(zip(names, sums[:, 0] / sums[:, 1], strict=True))
-        return {**getattr(self.spec or self.loss, "stats", {}), **means}
+        return {**getattr(self.spec or self.loss, "stats", {}), **self.terms.means, **means}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -264,15 +264,8 @@ class Objective:
             for module in modules:
                 module.training = True
 
-    def _sum_over_ranks(self, x: Tensor) -> tuple[Tensor, int]:
-        ranks = 1
-        for peers in (self.peers(), *(resolve(axis, self.timeout) for axis in self._token_axes)):
-            x, ranks = all_sum(peers, x), ranks * peers.size
-        return x, ranks
-
-    def _omitted(self) -> dict[str, None]:
-        """A built-in loss's optional argument may lack a default, as in open_clip's signature."""
-        return dict.fromkeys(self.spec.optional) if self.spec and self.is_built_in else {}
+    def _axes(self) -> list[Peers]:
+        return [self.peers(), *(resolve(axis, self.timeout) for axis in self._token_axes)]
 
     def _check_names(self, names: Sequence[str], has_once: bool) -> None:
         assert self.spec is not None
@@ -282,28 +275,16 @@ class Objective:
                 f"with `once`, only its microbatches may return {both[0]}, but the others do too. "
                 "Run one tower in each microbatch."
             )
-        signature = self.spec.signature()
-        keywords = (p for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
-        required = (*self.spec.positional, *(p.name for p in keywords if p.default is p.empty))
-        if missing := [name for name in required if name not in (*names, *later)]:
-            raise ValueError(
-                f"the model's output has no {' or '.join(missing)}; it has {list(names)}. "
-                "Name its items as the loss's arguments, or map it to them with `outputs`."
-            )
-        kinds = [parameter.kind for parameter in signature.parameters.values()]
-        unknown = [name for name in names if name not in signature.parameters]
-        if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
-            raise ValueError(
-                f"the model's output has {' and '.join(unknown)}, but the loss takes "
-                f"({', '.join(signature.parameters)}). Return only those, or pick them with "
-                "`outputs`."
-            )
+        self.spec.check_names([*names, *later])
 
 
 def given_names(outputs: Sequence[Output]) -> list[str]:
     """All that any of the microbatches gave."""
     names = {str(name) for x in outputs for name, value in x.arguments.items() if value is not None}
     names |= {f"{REPORT} {name}" for x in outputs for name in x.arguments.get(REPORT, ())}
+    for name, (term, _) in (item for x in outputs for item in x.terms().items()):
+        if name != MICROBATCH_LOSS or term is None:
+            names.add(f"{'the count of' if term is None else MICROBATCH_LOSS} {name}")
     return sorted(names)
 
 
@@ -354,7 +335,3 @@ def _bit(index: int) -> int:
 
 def _is_index(name: object) -> bool:
     return isinstance(name, int)
-
-
-def _total(terms: Iterable[Any], zero: Tensor) -> Tensor:
-    return sum((x.to(zero).reshape(()) if isinstance(x, Tensor) else x for x in terms), zero)

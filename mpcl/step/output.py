@@ -54,7 +54,7 @@ class Output(NamedTuple):
             if value is not None or (loss is None and name not in (MICROBATCH_LOSS, REPORT))
         }
         if MICROBATCH_LOSS in arguments:
-            _check_microbatch_loss(arguments[MICROBATCH_LOSS])
+            _check_microbatch_loss(arguments[MICROBATCH_LOSS], arguments.get(REPORT))
         for name, value in arguments.items():
             if not isinstance(value, Tensor | Real):
                 map_leaves(_refuse_hidden_graph, value, _label(name))
@@ -71,6 +71,12 @@ class Output(NamedTuple):
             for path, x in leaves_of(value, _label(name)).items()
             if isinstance(x, Tensor)
         }
+
+    def terms(self) -> dict[str, tuple[Any, Any]]:
+        """Each `(sum, count)` of its `microbatch_loss`, by name."""
+        given = self.arguments.get(MICROBATCH_LOSS, {})
+        named = given if isinstance(given, Mapping) else {MICROBATCH_LOSS: given}
+        return {name: (x[0], x[1]) for name, x in named.items() if x is not None}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Output":
         return Output({name: map_tensors(function, x) for name, x in self.arguments.items()})
@@ -167,12 +173,20 @@ def is_scalar(x: Any) -> bool:
     return isinstance(x, Real) or (isinstance(x, Tensor) and x.numel() == 1)
 
 
-def _check_microbatch_loss(value: Any) -> None:
-    if not (isinstance(value, tuple | list) and len(value) == 2 and all(map(is_scalar, value))):
-        raise ValueError(
-            f"{MICROBATCH_LOSS} must be (sum, count), two numbers or one-element tensors; "
-            f"got {describe(value)}."
-        )
+def _check_microbatch_loss(value: Any, report: Any) -> None:
+    taken = {"loss", *(report if isinstance(report, Mapping) else ())}
+    for name, x in value.items() if isinstance(value, Mapping) else [(MICROBATCH_LOSS, value)]:
+        is_pair = isinstance(x, tuple | list) and len(x) == 2
+        if not (x is None or (is_pair and is_scalar(x[1]) and (x[0] is None or is_scalar(x[0])))):
+            raise ValueError(
+                f"{MICROBATCH_LOSS} must be (sum, count), two numbers or one-element tensors, or a "
+                f"dict of such pairs by name; got {describe(x)} for {name}."
+            )
+        if not isinstance(name, str) or name in taken:
+            raise ValueError(
+                f"each term of {MICROBATCH_LOSS} is logged by its name, which must be a string "
+                f'other than "loss" and the names in {REPORT}; got {name!r}.'
+            )
 
 
 def _checked_report(report: Any) -> dict[str, Any]:

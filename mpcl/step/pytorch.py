@@ -91,6 +91,7 @@ class PyTorch(Engine):
             device=next(devices, torch.device("cpu")),
             pads=replicas.records_graph,
             averages=False,
+            skips_overflow=scaler is not None and scaler.is_enabled(),
             reduced=[*replicas.parameters(), *shards.parameters()],
             outside_kinds=(Tensor,),
             loss_may_learn=True,

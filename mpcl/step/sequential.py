@@ -1,5 +1,6 @@
 """The step under any engine without a pipeline, which runs one chunk after another."""
 
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,11 +19,19 @@ from mpcl.step.output import Outputs, check_outputs, copy_batch, copying_outputs
 from mpcl.step.replay import ReplayTolerance
 from mpcl.step.replicas import highest
 from mpcl.step.step import Step
+from mpcl.step.terms import UnknownCounts
 
+logger = logging.getLogger("mpcl")
 _OTHER_MODULES = (
     "the ranks ran different sharded modules in the same turn, which mixes up their parameters and "
     "gradients. Order the chunks alike on every rank, with as many for each tower; a chunk may "
     "have no rows. Zero the gradients before you go on."
+)
+_NO_GRAPH = "no output of the model needs a gradient. Unfreeze the parameters that are to learn."
+_LATE_TERM = (
+    "a microbatch of `once` gave a term of microbatch_loss that the first one lacked, too late for "
+    "its count to be known. Return it from all of them, as (0, 0) where there is nothing to add. "
+    "No optimizer step was taken: zero the gradients, and call again."
 )
 
 
@@ -109,49 +118,60 @@ def run_step(
     weight: float = 1.0,
 ) -> Step:
     """Adds `weight` times the loss's gradient. The rest is as in `mpcl.cached_backward`."""
-    with Step(loss, engine.layout, keep=keep, replay_tolerance=replay_tolerance) as step:
-        given = _Chunks(step, chunks, once, outputs)
-        step.start(given.counts)
-        step.checks.strays.ignore(given.leaves())
-        with engine.running(step):
-            for key in step.forward_order():
-                while step.is_due(key) and _takes_turn(engine, step, key):
-                    with (
-                        _catching(step, engine.forward_communicates),
-                        step.first_pass(key, given.sizes(key)),
-                    ):
-                        step.add(key, given.forward(engine, key))
-                engine.after_first_forward(key)
+    options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+    step = Step(loss, engine.layout, **options)
+    given = _Chunks(step, chunks, once, outputs)
+    try:
+        with step:
+            step.start(given.counts)
+            step.checks.strays.ignore(given.leaves())
+            with engine.running(step):
+                for key in step.forward_order():
+                    while step.is_due(key) and _takes_turn(engine, step, key):
+                        with (
+                            _catching(step, engine.forward_communicates),
+                            step.first_pass(key, given.sizes(key)),
+                        ):
+                            step.add(key, given.forward(engine, key))
+                    engine.after_first_forward(key)
 
-            step.compute_loss(engine.loss_scale())
+                step.compute_loss(engine.loss_scale())
 
-            keys, has_graph = step.backward_order(engine.reduces_every_backward), False
-            for key in keys:
+                keys, has_graph = step.backward_order(engine.reduces_every_backward), False
+                for key in keys:
+                    surrogate = None
+                    if not key.once:
+                        step.finish_once()
+                    if _takes_turn(engine, step, key):
+                        with (
+                            _catching(step, engine.forward_communicates),
+                            step.second_pass(key) as kept,
+                        ):
+                            surrogate = step.surrogate(key, kept or given.forward(engine, key))
+                        kept = None
+                    if key == Key(0, once=True):
+                        step.check_counts()
+                    has_graph |= _backward(engine, step, key, surrogate, weight, key == keys[-1])
                 surrogate = None
-                if not key.once:
-                    step.finish_once()
-                if _takes_turn(engine, step, key):
-                    with (
-                        _catching(step, engine.forward_communicates),
-                        step.second_pass(key) as kept,
-                    ):
-                        surrogate = step.surrogate(key, kept or given.forward(engine, key))
-                    kept = None
-                has_graph |= _backward(engine, step, key, surrogate, weight, key == keys[-1])
-            del surrogate
+                _conclude(engine, step, has_graph)
+    except UnknownCounts as reason:
+        if key != Key(0, once=True):
+            raise ValueError(_LATE_TERM) from None
+        if not step.replicas.rank:
+            logger.warning("mpcl: %s", reason)
+        surrogate = None
+    else:
+        return step
+    return run_step(engine, loss, given.every(), (), outputs, weight=weight, **options)
 
-            spans = step.conclude(
-                graph=has_graph, order=engine.collectives.order, **engine.numbers()
-            )
-            if spans["order"].varies:
-                raise RankMismatchError(_OTHER_MODULES)
-            if not spans["graph"].high:
-                raise ValueError(
-                    "no output of the model needs a gradient. "
-                    "Unfreeze the parameters that are to learn."
-                )
-            step.check_gradients(engine.finish(step, spans))
-    return step
+
+def _conclude(engine: Engine, step: Step, has_graph: bool) -> None:
+    spans = step.conclude(graph=has_graph, order=engine.collectives.order, **engine.numbers())
+    if spans["order"].varies:
+        step.refuse(RankMismatchError(_OTHER_MODULES))
+    if not (spans["graph"].high or (step.towers and step.towers.learns)):
+        step.refuse(ValueError(_NO_GRAPH))
+    step.check_gradients(engine.finish(step, spans))
 
 
 class Collectives:
@@ -203,7 +223,12 @@ class _Chunks:
                     "chunks is empty. Every rank passes at least one chunk, which may have no "
                     "rows; if an iterator ended early, give every rank the same number of batches."
                 )
+        if step.checks.histories[0].has_unknown_counts:
+            self._first, self._once = self.every(), []
         self.counts = Counts(len(self._first), len(self._once))
+
+    def every(self) -> list[Any]:
+        return self._first + self._once
 
     def leaves(self) -> list[Tensor]:
         """Inputs that take a gradient, which is each rank's own."""

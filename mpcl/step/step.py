@@ -20,13 +20,14 @@ two more around the loss.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from mpcl.comm import Peers, Span, resolve
 from mpcl.step import keep as keeping
+from mpcl.step.census import Place
 from mpcl.step.checks import FIRST_AUDITS, Checks
 from mpcl.step.faults import Faults, fewest_groups
 from mpcl.step.gradients import GradientCache, zero_gradients
@@ -45,6 +46,8 @@ from mpcl.step.replay import (
 )
 from mpcl.step.replicas import highest
 from mpcl.step.state import State
+from mpcl.step.terms import UnknownCounts
+from mpcl.step.towers import Meeting
 
 
 def check_options(
@@ -84,6 +87,11 @@ class Step:
             [resolve(axis, timeout) if axis else self.replicas for axis in layout.lockstep_axes]
         )
         self.faults = Faults(layout.device)
+        self.towers = self.objective.towers and Meeting(self.objective.towers, self.faults)
+        # For separate towers: where the engine keeps its gradients, if not in `.grad`, and whether
+        # they were spoilt because some tower's had overflowed.
+        self.gradients: Sequence[Tensor] | None = None
+        self.has_overflowed = False
         self.checks = Checks(layout, self.replicas, self.faults, replay_tolerance)
         refused = layout.reduced if layout.loss_may_learn else None
         self._cache = GradientCache(self.objective, self.checks.replay, refused)
@@ -93,6 +101,7 @@ class Step:
         self._record, self._added = Record(), Output({})
         self._tried: set[Key] = set()
         self._retry: Key | None = None
+        self._generators: RandomState | None = None
         self._stack = ExitStack()
         self.has_loss = self._is_restored = False
         # This rank's microbatches, and the most of any rank.
@@ -102,7 +111,17 @@ class Step:
         self._stack.enter_context(without_fast_path(self.training))
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, _: object) -> None:
+        try:
+            if self.towers:
+                self._leave_towers(self.towers, error)
+        except BaseException as of_any_tower:
+            kind = type(of_any_tower)
+            raise
+        finally:
+            self._end(kind)
+
+    def _end(self, kind: type[BaseException] | None) -> None:
         with self._stack as afterwards:
             afterwards.callback(self._let_go)
             # A built-in loss sees its own value, on the device.
@@ -143,6 +162,8 @@ class Step:
             limits = keeping.limits(self._keep)
             if counts.once:
                 self.objective.check_once()
+            if self.towers:
+                self.towers.check_ranks([self.replicas, *self._model_axes])
             if self.training:
                 checks.settings(sum(counts))
         numbers = {
@@ -224,6 +245,25 @@ class Step:
             for part in self._parts:
                 part.end_first_pass()
             self.checks.end_first_pass()
+        if self.towers:
+            self._solve_with_towers(self.towers, scale)
+        else:
+            self._solve(scale)
+        self.has_loss = True
+        if self.training:
+            self._settle_kept_graphs()
+            self._skip_frozen_stages()
+            with self.faults.recording():
+                self.checks.replays(self._parts)
+            forget_cached_weights(casts=True)
+
+    def _solve_with_towers(self, towers: Meeting, scale: Tensor | float) -> None:
+        replicas, layout = self.replicas, self.layout
+        loss_scale = float(scale) if self.training else None
+        place = Place(replicas.rank, replicas.size, loss_scale, layout.skips_overflow)
+        self._cache.solve_with_towers(towers, self.faults, place, layout.runs_loss)
+
+    def _solve(self, scale: Tensor | float) -> None:
         peers = self.objective.peers() if self.layout.runs_loss else None
         reaches_everyone = not any(axis.size > 1 for axis in self._model_axes) and (
             peers is not None and peers.group is self.replicas.group
@@ -242,13 +282,6 @@ class Step:
         elif all_know and self.faults.error:
             raise self.faults.error
         # Any other fault came after the loss's last message, and waits for the last meeting.
-        self.has_loss = True
-        if self.training:
-            self._settle_kept_graphs()
-            self._skip_frozen_stages()
-            with self.faults.recording():
-                self.checks.replays(self._parts)
-            forget_cached_weights(casts=True)
 
     # 4. The second pass.
 
@@ -256,6 +289,19 @@ class Step:
         """`of_any_rank` adds the turns that only other ranks have."""
         turns = self.most if of_any_rank else self._turns()
         return [Key(n, once=True) for n in range(turns.once)] + list(map(Key, range(turns.first)))
+
+    def check_counts(self) -> None:
+        """Raise `UnknownCounts` if any rank has them. `conclude` does, after the backwards."""
+        if self._on_any_rank(bool(self.objective.terms.uncounted)):
+            self.faults.meet(self._everyone)
+            self._give_up_once()
+
+    def rewind(self) -> None:
+        """Put the model's state and the generators back, to run the step in another way."""
+        for part in self._parts:
+            part.rewind()
+        if self._generators:
+            self._generators.restore()
 
     def finish_once(self) -> None:
         """Sum the other side's gradient over the replicas. A rank with a fault takes part too."""
@@ -283,10 +329,12 @@ class Step:
         output = output if isinstance(output, Output) else self._read(output)
         self.inspect(key, output)
         with self.faults.recording():
-            if self.faults.error is None and not key.once:
+            if self.faults.error is None and not (key.once or self.objective.terms.uncounted):
                 return self._cache.surrogate(key.number, output, not self.is_kept(key))
-            if self.faults.error is None and not self.is_padding(key):
-                return self._cache.score(output)
+            if self.faults.error is None and key.once and not self.is_padding(key):
+                surrogate = self._cache.score(output)
+                if not self.objective.terms.uncounted:
+                    return surrogate
         return zero_gradients(output.tensors())
 
     def inspect(self, key: Key, output: Any) -> None:
@@ -318,7 +366,9 @@ class Step:
             if self.faults.error is None:
                 self.checks.second_pass(self._parts, self._cache.parameters)
         has_strays = not self.objective.sums and self.checks.strays.have_gradients()
-        spans = self.meet(strays=has_strays, **numbers)
+        spans = self.meet(strays=has_strays, counts=bool(self.objective.terms.uncounted), **numbers)
+        if spans["counts"].high:
+            self._give_up_once()
         if spans["strays"].high:
             with self._together():
                 self.checks.average_strays()
@@ -329,6 +379,11 @@ class Step:
         if self.checks.audits and self.replicas.size > 1:
             with self._together():
                 self.checks.gradients(reduced)
+
+    def refuse(self, error: Exception) -> NoReturn:
+        """For what all the ranks of the model have found alike. Other towers hear of it too."""
+        self.faults.record(error)
+        raise self.faults.error or error
 
     # What an adapter may ask.
 
@@ -350,7 +405,7 @@ class Step:
         layout, checks = self.layout, self.checks
         devices = {layout.device, *(parameter.device for parameter in checks.names)}
         generators = partial(RandomState, devices, layout.trackers)
-        stored = layout.stored
+        self._generators, stored = generators(), layout.stored
         if stored is None and layout.cannot_keep:
             stored = layout.named_parameters()
         for index, (part, history) in enumerate(zip(layout.parts, checks.histories, strict=True)):
@@ -436,11 +491,33 @@ class Step:
         """An error in the block is raised on all ranks, with no handshake while all is well."""
         with self.faults.recording():
             yield
-        failed = [int(self.faults.error is not None)]
-        for peers in self._everyone:
-            failed = highest(peers, failed, self.layout.device)
-        if failed[0]:
+        if self._on_any_rank(self.faults.error is not None):
             self.faults.meet(self._everyone)
+
+    def _on_any_rank(self, flag: bool) -> bool:
+        flags = [int(flag)]
+        for peers in self._everyone:
+            flags = highest(peers, flags, self.layout.device)
+        return bool(flags[0])
+
+    def _leave_towers(self, towers: Meeting, error: BaseException | None) -> None:
+        """An error that is this rank's alone stays so: its own tower may never come."""
+        if error is None:
+            gradients = self.gradients
+            if gradients is None:
+                gradients = [p.grad for p in self.checks.names if p.grad is not None]
+            self.has_overflowed = towers.share_overflow(gradients if self.training else [])
+        elif not towers.has_raised and (error is self.faults.error or type(error) is StopIteration):
+            towers.meet(has_data=error is self.faults.error)
+
+    def _give_up_once(self) -> None:
+        self.rewind()
+        self.checks.histories[0].has_unknown_counts = True
+        raise UnknownCounts(
+            "the microbatches of `once` give a microbatch_loss, whose weight is unknown until all "
+            "are counted, so this model goes without `once`. To keep it, announce each term's "
+            "count from the other microbatches, as (None, count)."
+        )
 
     def _read(self, output: Any) -> Output:
         with self.faults.recording():

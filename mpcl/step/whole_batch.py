@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import all_gather, gather_objects, gathered_over
 from mpcl.kernels import HALF_DTYPES, float32_products
-from mpcl.losses.common.base import Loss, Options, watching
+from mpcl.losses.common.base import Arguments, Loss, Options, watching
 from mpcl.losses.custom import WANTS_FLOAT32
 from mpcl.losses.queue import QueueState
 from mpcl.step import private
@@ -107,6 +107,10 @@ class WholeBatch(Loss):
     def signature(self) -> inspect.Signature:
         fn = private.uncompiled(self.fn)
         return inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn)
+
+    def bind(self, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+        args, keywords = super().bind(arguments)
+        return args, {name: x for name, x in keywords.items() if name in arguments}
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """Two terms whose gradients cancel must both get float32 features, and the same ones."""

@@ -71,6 +71,7 @@ def layout_of(engine: DeepSpeedEngine) -> Layout:
         device=torch.device(engine.device),
         group=engine.data_parallel_group,
         model_axes=[engine.mpu.get_model_parallel_group()] if engine.mpu else [],
+        skips_overflow=bool(engine.fp16_enabled() or engine.torch_autocast_z0_gradscaler),
         engine_attributes=private.MODULE_ATTRIBUTES,
         trackers=[x for x in trackers if x is not None and x.get_states()],
         dtypes=[engine.torch_autocast_dtype()] if engine.torch_autocast_enabled() else [],

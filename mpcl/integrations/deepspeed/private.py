@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from deepspeed import DeepSpeedEngine, PipelineEngine
+from deepspeed.runtime.zero import partitioned_param_coordinator
 from deepspeed.runtime.zero.stage_1_and_2 import INITIAL_MICRO_STEP_ID, DeepSpeedZeroOptimizer
 from torch import Tensor
 
@@ -67,6 +68,20 @@ def drop_reduced_gradients(optimizer: Any) -> None:
         optimizer.reset_cpu_buffers()
         for name in OFFLOAD_NAMES.split():
             getattr(optimizer, name).clear()
+
+
+def norm_method(engine: DeepSpeedEngine) -> str:
+    """The optimizer's, which gives the scaled norm, or under stage 3 a list of its parts."""
+    name = "_get_norm_groups" if engine.zero_optimization_stage() == 3 else "scaled_global_norm"
+    require("deepspeed", engine.optimizer, name)
+    return name
+
+
+def comparing_traces_by(compare: Callable[[list[int]], None]) -> Any:
+    """A context. Stage 3 compares the order of its modules with that on the world's rank 0."""
+    name = "assert_ints_same_as_other_ranks"
+    require("deepspeed", partitioned_param_coordinator, name)
+    return patched(partitioned_param_coordinator, name, compare)
 
 
 def repeat_forward_order(engine: DeepSpeedEngine, modules: Sequence[Any]) -> None:

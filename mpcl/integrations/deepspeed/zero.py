@@ -24,6 +24,7 @@ from mpcl.integrations.deepspeed.reduction import (
     drop_gradients,
     fill_missing_gradients,
 )
+from mpcl.integrations.deepspeed.towers import as_tower, force_overflow, own_gradients
 from mpcl.step import Keep, Key, LossLike, Outputs, ReplayTolerance, Step, patched
 from mpcl.step.private import own_parameters
 from mpcl.step.sequential import Engine, run_step
@@ -50,6 +51,8 @@ def cached_backward(
     zero = Zero(engine)
     with carrying_state(engine, loss):
         step = run_step(zero, loss, chunks, once, outputs, **options)
+    if step.has_overflowed:
+        force_overflow(engine)
     log_stats(engine, step.stats)
     return step.value
 
@@ -82,7 +85,10 @@ class Zero(Engine):
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
         try:
-            with self._noting_gathers() if self._stage == 3 else ExitStack():
+            with (
+                self._noting_gathers() if self._stage == 3 else ExitStack(),
+                as_tower(self.engine) if step.towers else ExitStack(),
+            ):
                 yield
         except Exception:
             if self._has_gradients:
@@ -128,6 +134,8 @@ class Zero(Engine):
     def finish(self, step: Step, spans: Mapping[str, Span]) -> Mapping[str, Tensor | None]:
         if self._reduction:
             self._reduction.learn_order()
+        if step.towers:
+            step.gradients = own_gradients(self.engine)
         is_reduced = self._has_reduced and self.engine.enable_backward_allreduce
         is_reduced &= not self.engine.inside_no_sync_ctxt
         return replicated_gradients(self.engine) if step.checks.audits and is_reduced else {}

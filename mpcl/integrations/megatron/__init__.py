@@ -11,16 +11,19 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
     from mpcl.integrations.megatron.tape import runs_tower
+    from mpcl.integrations.megatron.towers import clipping_together, tower_groups
     from mpcl.integrations.packing import TowerPacking
 
 __all__ = [
     "ContrastiveHead",
     "TowerPacking",
     "as_embedder",
+    "clipping_together",
     "cpu_mode",
     "global_batch_schedule",
     "install",
     "microbatch_loss_func",
     "mixed_dtype_optimizer",
     "runs_tower",
+    "tower_groups",
 ]

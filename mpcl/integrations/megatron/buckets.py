@@ -48,6 +48,12 @@ def prefetching(parts: Sequence[nn.Module]) -> Iterator[None]:
         yield
 
 
+def own_gradients(parts: Sequence[nn.Module]) -> list[Tensor]:
+    """All that this rank's optimizer may read."""
+    found = (getattr(p, "main_grad", p.grad) for part in parts for p in part.parameters())
+    return [x for x in found if x is not None]
+
+
 def replicated_gradients(parts: Sequence[nn.Module], config: Any) -> dict[str, Tensor | None]:
     """Those that the schedule has reduced whole. The distributed optimizer's are shards."""
     ddps = [x for x in parts if isinstance(x, DistributedDataParallel)]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -12,13 +12,18 @@ from torch import Tensor, nn
 
 from mpcl.comm import all_sum, resolve
 from mpcl.integrations.megatron import private, settings, tape
-from mpcl.integrations.megatron.buckets import prefetching, reducing_in_order, replicated_gradients
+from mpcl.integrations.megatron.buckets import (
+    own_gradients,
+    prefetching,
+    reducing_in_order,
+    replicated_gradients,
+)
 from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
 from mpcl.integrations.megatron.message import MegatronMessage
+from mpcl.integrations.megatron.once import Once, Plan, run_with_plan
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
 from mpcl.losses.common.base import Loss
 from mpcl.step import (
-    Counts,
     Keep,
     Key,
     Layout,
@@ -32,7 +37,6 @@ from mpcl.step import (
 from mpcl.validation import whole
 
 Results = list[dict[str, Tensor]]
-Once = int | Literal["split"]
 
 
 def global_batch_schedule(
@@ -67,19 +71,23 @@ def global_batch_schedule(
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
 
     def forward_backward(*, forward_only: bool = False, **keywords: Any) -> Results:
-        call = _Call(keywords, 0 if forward_only else once, training=not forward_only)
         if keywords.get("collect_non_loss_data"):
-            return call.schedule(forward_only=forward_only)
-        if not forward_only:
-            undo_if_rerun(loss)
+            return _Call(keywords, Plan(), training=False).schedule(forward_only=forward_only)
+        if forward_only:
+            return run_step(keywords, Plan(), training=False)
+        undo_if_rerun(loss)
+        return run_with_plan(once, keywords, run_step)
+
+    def run_step(keywords: dict[str, Any], plan: Plan, training: bool = True) -> Results:
+        call, given = _Call(keywords, plan, training), keywords["num_microbatches"]
         config, counts = call.config, call.counts
-        with Step(loss, call.layout(), training=not forward_only, **options) as step:
+        with Step(loss, call.layout(), training=training, **options) as step, plan.trying(step):
             with step.faults.recording():
                 call.check(step)
-            tapes = tape.Tapes(keywords["data_iterator"], step, splits=call.splits)
+            tapes = tape.Tapes(keywords["data_iterator"], step, splits=given * plan.splits)
             step.start(counts, tapes.has_data)
 
-            with call.in_step(step, tapes) as forward_step:
+            with plan.weighing(step, call.parts, given), call.in_step(step, tapes) as forward_step:
                 run = functools.partial(call.schedule, forward_step_func=forward_step)
                 # A forward-only schedule enters no_sync and leaves its exit to the collector.
                 with (
@@ -89,9 +97,9 @@ def global_batch_schedule(
                 ):
                     run(num_microbatches=counts.first, forward_only=True)
 
-                step.compute_loss(call.loss_scale() if step.training else 1.0)
+                step.compute_loss(call.loss_scale() if training else 1.0)
 
-                if step.training:
+                if training:
                     # The first pass has gathered the parameters, and a kept graph would not wait.
                     with (
                         patched(config, "param_sync_func", None),
@@ -99,10 +107,12 @@ def global_batch_schedule(
                     ):
                         call.prepare_backward(step)
                         run(num_microbatches=sum(counts), forward_only=False)
-                    step.conclude()
-                    step.check_gradients(replicated_gradients(call.parts, config))
-        results = keywords["num_microbatches"] * step.layout.runs_loss
-        return [logged(step.value, step.stats) for _ in range(results)]
+            if training:
+                step.conclude()
+                step.check_gradients(replicated_gradients(call.parts, config))
+                plan.learn(step)
+                step.gradients = own_gradients(call.parts) if step.towers else None
+        return [logged(step.value, step.stats) for _ in range(given * step.layout.runs_loss)]
 
     return forward_backward
 
@@ -115,13 +125,13 @@ def logged(value: Tensor, stats: dict[str, Tensor]) -> dict[str, Tensor]:
 class _Call:
     """One call of the schedule, with the keywords that the training loop gave it."""
 
-    def __init__(self, keywords: dict[str, Any], once: Once, training: bool) -> None:
+    def __init__(self, keywords: dict[str, Any], plan: Plan, training: bool) -> None:
         model, given = keywords["model"], keywords["num_microbatches"]
         self.parts: Sequence[nn.Module] = model if isinstance(model, list) else [model]
         self.config = get_model_config(self.parts[0])
         private.require_fields(self.config)
-        self.counts = Counts(given, given) if once == "split" else Counts(given - once, once)
-        self.splits = once == "split"
+        self.counts = plan.counts(given)
+        self._tower = functools.partial(plan.tower, given=given)
         self._keywords, self._training = keywords, training
         self._loop = TrainingLoop(keywords["forward_step_func"])
         self._groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
@@ -149,6 +159,7 @@ class _Call:
             token_axes=[groups.cp],
             reduced=None if wrapped else [],
             float32_sums_remedy=settings.float32_sums_remedy(parts),
+            skips_overflow=bool(config.fp16 and config.grad_scale_func),
             cannot_keep=settings.obstacle_to_keeping(config, parts),
             engine_attributes=["is_first_microbatch"],
             trackers=tape.trackers(),
@@ -265,7 +276,7 @@ class _Call:
         """Says which tower runs, and keeps a replay out of the loop's counters and logs."""
         is_replay = step.has_loss and not key.once
         with (
-            tape.running_tower(int(not key.once) if self.splits else None),
+            tape.running_tower(self._tower(key)),
             self._loop.not_counting() if is_replay else nullcontext(),
             # Routers log only a forward that builds a graph.
             private.not_logging_moe()

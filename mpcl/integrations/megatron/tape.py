@@ -11,7 +11,7 @@ from mpcl.integrations.megatron import private
 from mpcl.losses.common.base import Loss
 from mpcl.step import DataEnded, Faults, Key, RandomState, Step, copy_batch
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output
-from mpcl.step.replay import Tracker
+from mpcl.step.replay import Tracker, is_replay
 
 _tower: ContextVar[int | None] = ContextVar("mpcl_tower", default=None)
 
@@ -24,13 +24,18 @@ def trackers() -> list[Tracker]:
 def runs_tower(index: int) -> bool:
     """Whether this call of `forward_step` must give the loss's first argument (0) or second (1).
 
-    Both are true, except in a training step under `once="split"`.
+    Both are true, except in a training step under `once="split"` that runs the towers apart.
     """
     if index not in (0, 1):
         raise ValueError(
             f"index must be 0 or 1, for the loss's first two arguments; got {index!r}."
         )
     return _tower.get() in (None, index)
+
+
+def first_run_of() -> int | None:
+    """The tower whose turn is running forward, unless that is a replay."""
+    return None if is_replay() else _tower.get()
 
 
 @contextmanager
@@ -47,22 +52,18 @@ def of_running_tower(arguments: Any, loss: Loss | None) -> Any:
     if (tower := _tower.get()) is None or loss is None:
         return arguments
     named, first = Output.of(arguments, loss).arguments, loss.positional[0]
-    if tower == 0 and MICROBATCH_LOSS in named:
-        raise ValueError(
-            f'under once="split" the first tower\'s turn can give only {first}, so its '
-            f"{MICROBATCH_LOSS} would be lost. Return it only `if runs_tower(1)`."
-        )
-    return {name: x for name, x in named.items() if name == REPORT or (name != first) == tower}
+    of_either = REPORT, MICROBATCH_LOSS
+    return {name: x for name, x in named.items() if name in of_either or (name != first) == tower}
 
 
 class Tapes:
     """The data of one step.
 
     Args:
-        splits: each batch runs once for either tower.
+        splits: this many batches run once for either tower, and no others are read.
     """
 
-    def __init__(self, data_iterator: Any, step: Step, splits: bool) -> None:
+    def __init__(self, data_iterator: Any, step: Step, splits: int) -> None:
         given = data_iterator if isinstance(data_iterator, list) else [data_iterator]
         iterators = {id(x): x for x in given if hasattr(x, "__next__") and not step.faults.error}
         self._sources = {key: Source(x, step.faults) for key, x in iterators.items()}
@@ -74,9 +75,15 @@ class Tapes:
         """What stands for `iterator` in this turn."""
         if (source := self._sources.get(id(iterator))) is None:
             return iterator
+        if self._splits and (key.once or key.number >= self._splits):
+            other = self._tapes.get(Key(key.number % self._splits, key.part), Tape())
+            if not (key.once or self._step.has_loss):
+                self._tapes[key] = other.for_other_tower()  # for its replay
+            elif not key.once:
+                return Reader(source, self._tapes.pop(key, Tape()).rewound())
+            return Reader(source, other.for_other_tower())
         if key.once:
-            other = self._tapes.get(key._replace(once=False), Tape()) if self._splits else None
-            return Reader(source, other and other.for_other_tower())
+            return Reader(source, None)
         if self._step.has_loss:
             return Reader(source, self._tapes.pop(key, Tape()).rewound())
         if key in self._tapes:  # it ran out of memory

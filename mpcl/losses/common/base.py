@@ -110,6 +110,30 @@ class Loss(nn.Module):
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.forward)
 
+    def check_names(self, names: Sequence[str]) -> None:
+        """Raise unless a model's output with these names makes a call."""
+        signature = self.signature()
+        keywords = (p for p in signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
+        required = (*self.positional, *(p.name for p in keywords if p.default is p.empty))
+        if missing := [name for name in required if name not in names]:
+            raise ValueError(
+                f"the model's output has no {' or '.join(missing)}; it has {list(names)}. "
+                "Name its items as the loss's arguments, or map it to them with `outputs`."
+            )
+        kinds = [parameter.kind for parameter in signature.parameters.values()]
+        unknown = [name for name in names if name not in signature.parameters]
+        if unknown and inspect.Parameter.VAR_KEYWORD not in kinds:
+            raise ValueError(
+                f"the model's output has {' and '.join(unknown)}, but the loss takes "
+                f"({', '.join(signature.parameters)}). Return only those, or pick them with "
+                "`outputs`."
+            )
+
+    def bind(self, arguments: Arguments) -> tuple[list[Any], dict[str, Any]]:
+        """A call's arguments. An optional one may lack a default, as in open_clip's signature."""
+        keywords = {**dict.fromkeys(self.optional), **arguments}
+        return [keywords.pop(name) for name in self.positional], keywords
+
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         """Each argument's rows, joined over the microbatches that give it."""
         names = dict.fromkeys(name for arguments in microbatches for name in arguments)

@@ -1,0 +1,75 @@
+"""A Megatron model as one of several towers, each on ranks of its own."""
+
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
+
+from mpcl.step.towers import SeparateTowers
+from mpcl.validation import one_of, whole
+
+# From the slowest to the fastest, as in Megatron's default order.
+_AXES = ("pp", "dp", "cp", "tp")
+# The axes that each group spans. There is no expert parallelism.
+_SPANS = {
+    "tp": "tp expt_tp tp_ep",
+    "cp": "cp",
+    "pp": "pp",
+    "dp": "dp",
+    "": "ep",
+    "cp tp": "tp_cp",
+    "pp tp": "mp tp_ep_pp",
+    "dp cp": "dp_cp expt_dp intra_dp_cp intra_expt_dp",
+    "dp cp tp": "tp_dp_cp",
+    "pp dp cp tp": "intra_dist_opt",
+}
+
+
+def tower_groups(**towers: Mapping[str, int]) -> tuple[str, ProcessGroupCollection]:
+    """Deal the world's ranks to the towers in order. Returns this rank's tower and its groups.
+
+    It takes the place of `initialize_model_parallel`, and all ranks call it. Each tower gives its
+    sizes above 1, as in `tower_groups(image={"tp": 2, "pp": 2}, text={"dp": 2})`.
+    """
+    shapes = {}
+    for name, sizes in towers.items():
+        for axis, size in sizes.items():
+            whole(f"{name}'s {one_of('an axis', axis, _AXES)}", size, 1)
+        shapes[name] = [sizes.get(axis, 1) for axis in _AXES]
+    if (total := sum(map(math.prod, shapes.values()))) != dist.get_world_size():
+        raise ValueError(f"the towers take {total} ranks, but the job has {dist.get_world_size()}.")
+    counts = list(map(math.prod, shapes.values()))
+    ranks = torch.arange(total, device="cpu").split(counts)
+    grids = {name: x.view(shapes[name]) for name, x in zip(shapes, ranks, strict=True)}
+    groups: dict[str, Any] = {"embd": None, "pos_embd": None}  # an embedder ties no output layer
+    made: dict[str, Any] = {}
+    for span, names in _SPANS.items():
+        lists = [x for grid in grids.values() for x in _along(grid, span.split())]
+        if repr(lists) not in made:
+            made[repr(lists)], _ = dist.new_subgroups_by_enumeration(lists)
+        groups |= dict.fromkeys(names.split(), made[repr(lists)])
+    own = next(name for name, grid in grids.items() if dist.get_rank() in grid)
+    return own, ProcessGroupCollection(**groups)
+
+
+def clipping_together(optimizer: Any, towers: SeparateTowers) -> AbstractContextManager[None]:
+    """In this block `optimizer.step()` clips by the norm of all towers' gradients, and returns it.
+
+    Args:
+        optimizer: what `get_megatron_optimizer` returned.
+    """
+    if not hasattr(optimizer, "chained_optimizers"):
+        raise ValueError(
+            f"optimizer must come from get_megatron_optimizer; got {type(optimizer).__name__}."
+        )
+    return towers.replacing_norm(optimizer, "get_grad_norm")
+
+
+def _along(grid: torch.Tensor, axes: list[str]) -> list[list[int]]:
+    dims = [_AXES.index(axis) for axis in axes]
+    order = [dim for dim in range(grid.ndim) if dim not in dims] + dims
+    return grid.permute(order).reshape(-1, math.prod(grid.shape[dim] for dim in dims)).tolist()

@@ -1,0 +1,342 @@
+"""Towers that run side by side on different ranks, and meet only at the loss."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from mpcl.comm import (
+    Deal,
+    GroupLike,
+    Opening,
+    Peers,
+    Span,
+    all_sum,
+    deal_rows,
+    engine_group,
+    gather_objects,
+    gathered_over,
+    resolve,
+    return_gradients,
+)
+from mpcl.losses.common.base import Loss
+from mpcl.losses.common.call import Gradient, with_gradients
+from mpcl.step import private
+from mpcl.step.census import Place, Tower, columns_of, entry_of, shares, towers_of
+from mpcl.step.faults import Faults
+from mpcl.step.graph import leaves_behind
+from mpcl.step.patch import patched
+from mpcl.step.whole_batch import WholeBatch
+from mpcl.validation import describe
+
+
+class SeparateTowers(nn.Module):
+    """A loss whose arguments come from towers on different ranks, each under its own engine.
+
+    Each rank makes the ordinary call, such as `cached_backward`, on its own tower, which returns a
+    dict with that tower's arguments. One tower gives the scale and bias. An argument's rows are
+    ordered by data-parallel rank and then by microbatch, and pair up in that order.
+
+    Args:
+        loss: an mpcl loss or a `whole_batch` function, with no `group` of its own.
+        group: every rank of every tower, by default the world.
+
+    Example:
+        >>> import mpcl
+        >>> loss, x = SeparateTowers(mpcl.ClipLoss()), torch.eye(2)
+        >>> loss(image_features=x, text_features=x, logit_scale=1.0)  # one rank is both towers
+        tensor(0.3133)
+    """
+
+    def __init__(self, loss: Loss, group: GroupLike = None) -> None:
+        super().__init__()
+        spec = private.uncompiled(loss)
+        if not isinstance(spec, Loss):
+            raise ValueError(
+                f"loss must be an mpcl loss, or mpcl.whole_batch of a function; got {loss!r}."
+            )
+        if spec.options["group"] is not None:
+            raise ValueError("the loss has a group of its own. Give it to SeparateTowers instead.")
+        if len({*spec.positional} - {*spec.shared}) < 2 and not isinstance(spec, WholeBatch):
+            raise ValueError(f"{type(spec).__name__} has only one tower. Use it as it is.")
+        if next(spec.parameters(), None) is not None:
+            raise ValueError(
+                "the loss has parameters, which belong to no tower's optimizer. Make them a part "
+                "of one tower, and return them."
+            )
+        self.loss, self._group = loss, lambda: group
+        # How many ranks this rank's tower has, as of the last step.
+        self.tower_size: int | None = None
+
+    @property
+    def spec(self) -> Loss:
+        return private.uncompiled(self.loss)
+
+    @property
+    def stats(self) -> dict[str, Tensor]:
+        return self.spec.stats
+
+    def peers(self) -> Peers:
+        group = self._group()
+        if group is None:
+            group = dist.group.WORLD if dist.is_initialized() else "local"
+        return resolve(group, self.spec.options["timeout"])
+
+    def forward(self, **arguments: Any) -> Tensor:
+        """The loss of all ranks' arguments, outside a step. Each rank gives rows of its own."""
+        given = {name: x for name, x in arguments.items() if x is not None}
+        devices = [x.device for x in given.values() if isinstance(x, Tensor)]
+        device = max(devices, key=lambda x: x.type != "cpu", default=torch.device("cpu"))
+        place = Place(loss_scale=1.0 if torch.is_grad_enabled() else None)
+        meeting = Meeting(self, Faults(device))
+        return meeting.solve(given or None, place, self._call)
+
+    def _call(self, arguments: Mapping[str, Any]) -> Tensor:
+        args, keywords = self.spec.bind(arguments)
+        return self.loss(*args, **keywords)
+
+    def total_norm(self, norm: Tensor | float) -> Tensor:
+        """The norm of all towers' gradients, from that of this rank's tower. All ranks call it.
+
+        Clip each tower by it, and the step is that of one model.
+        """
+        peers = self.peers()
+        with Opening("total_norm", peers) as opening:
+            if self.tower_size is None:
+                raise ValueError("the towers are not known yet. Call it after a step.")
+            if hasattr(norm, "full_tensor"):
+                norm = norm.full_tensor()
+            norm = torch.as_tensor(norm)
+            if norm.numel() != 1:
+                raise ValueError(f"norm must be one number; got {describe(norm)}.")
+            opening.device = norm.device
+            opening.numbers["square"] = norm.detach().double().reshape(()) ** 2 / self.tower_size
+        dtype = torch.promote_types(norm.dtype, torch.float32)
+        return norm.new_tensor(math.sqrt(sum(opening.table["square"])), dtype=dtype)
+
+    @contextmanager
+    def replacing_norm(self, owner: Any, name: str, scale: float = 1.0) -> Iterator[None]:
+        """For adapters: in the block, that method gives `scale` times the norm of all towers.
+
+        Its own result is this tower's norm times `scale`, or a list of parts of it.
+        """
+        own, was_called = getattr(owner, name), False
+
+        def norm(*args: Any, **kwargs: Any) -> Any:
+            nonlocal was_called
+            found, was_called = own(*args, **kwargs), True
+            parts = torch.stack(found) if isinstance(found, list) else torch.as_tensor(found)
+            total = self.total_norm(parts.double().norm() / scale) * scale
+            if isinstance(found, list):
+                return [total.to(parts)]
+            return total.to(found).view_as(found) if isinstance(found, Tensor) else total.item()
+
+        with patched(owner, name, norm):
+            yield
+        if not was_called:  # it has skipped the step, and other towers may yet ask
+            self.total_norm(0.0)
+
+
+class Meeting:
+    """The towers' contacts in one step. Any rank's fault is raised on all at the next one."""
+
+    def __init__(self, towers: SeparateTowers, faults: Faults) -> None:
+        self.towers, self._faults, self.peers = towers, faults, towers.peers()
+        self._spec, self._device = towers.spec, faults.device or torch.device("cpu")
+        self._is_built_in = not isinstance(self._spec, WholeBatch)
+        # Whether an error has reached all the towers, and whether any of them learns.
+        self.has_raised = self.learns = False
+        # The other towers' terms of `microbatch_loss`, and this one's.
+        self.means: dict[str, Tensor] = {}
+
+    def check_ranks(self, axes: Sequence[Peers]) -> None:
+        """`axes` are those of this rank's tower."""
+        self.towers.tower_size = math.prod(x.size for x in axes)
+        inside = {self.peers.global_rank(rank) for rank in range(self.peers.size)}
+        for axis in axes:
+            if outside := [x for x in range(axis.size) if axis.global_rank(x) not in inside]:
+                raise ValueError(
+                    f"the group of SeparateTowers lacks {axis.name(outside)}. Pass one with every "
+                    "rank of every tower, or leave it out for the world."
+                )
+
+    def meet(self, has_data: bool = True, overflow: bool = False) -> dict[str, Span]:
+        self.has_raised = True
+        spans = self._faults.meet([self.peers], {"overflow": overflow}, has_data)
+        self.has_raised = False
+        return spans
+
+    def solve(
+        self,
+        arguments: Mapping[str, Any] | None,
+        place: Place,
+        call: Callable[[dict[str, Any]], Tensor],
+        others: Sequence[str] = (),
+        terms: Callable[[Tensor], tuple[Tensor, Mapping[str, Tensor]]] | None = None,
+    ) -> Tensor:
+        """The whole loss, whose backward gives `arguments` what their engine should average.
+
+        Every rank takes a share of the rows, also one that gives none, and would otherwise wait.
+
+        Args:
+            arguments: None on a stage before the last.
+            call: takes this rank's share of all the loss's arguments.
+            others: the names of what else the tower returned.
+            terms: adds this tower's own terms to a zero, and names their values.
+        """
+        faults, peers, entry = self._faults, self.peers, None
+        rowless = {*self._spec.shared, *self._spec.constant}
+        given = dict(arguments or {})
+        with faults.recording():
+            if arguments is not None and faults.error is None:
+                rows = {name: x for name, x in given.items() if name not in rowless}
+                shared = {name: x for name, x in given.items() if name in rowless}
+                entry = entry_of(place, rows, shared, others)
+        self.meet()
+        entries = gather_objects(peers, entry, self._device)
+        with faults.recording():
+            towers = towers_of(peers, entries)
+            self.learns = any(x.learned for x in towers)
+            deals = self._deals(towers, given)
+        self.meet()
+        own = next((x for x in towers if peers.rank in x.ranks), None)
+        added = torch.zeros((), dtype=torch.float64, device=self._device)
+        means: Mapping[str, Tensor] = {}
+        if own and self.towers.tower_size:  # its engine may not know of tensor parallelism
+            self.towers.tower_size = max(self.towers.tower_size, len(own.ranks))
+        deal_rows(peers, deals)
+        with faults.recording():
+            if terms and own:
+                added, means = terms(added)
+            shared = {name: self._shared(x, name) for x in towers for name in x.shared_names}
+            joined = self._spec.merge(self._received(towers, deals)) | shared
+        self.meet()
+
+        # Half-precision features get gradients as large as in an ordinary step.
+        scale = max((x.place.loss_scale or 1) * len(x.replicas) for x in towers)
+        learned = [name for x in towers for name in x.shared_names if name in x.learned]
+        named = [name.split(" ", 1) for x in towers for name in x.others]
+        names = [name[1] for name in named if name[0] == "microbatch_loss" and name[1:]]
+        with faults.recording():
+            value = self._backward(call, joined, scale, deals, shared)
+            speaks = own is not None and peers.rank == own.ranks[0]
+            numbers = [shared[name].grad for name in learned]
+            numbers += [means.get(name) if speaks else None for name in names]
+            numbers += [added if speaks else None, value / peers.size]
+            zero = added.new_zeros(())
+            sums = torch.stack([zero if x is None else x.to(zero).reshape(()) for x in numbers])
+        self.meet()
+        return_gradients(peers, deals)
+        *totals, of_terms, mean = all_sum(peers, sums.detach())
+        # Only a function can give the ranks different values, by being random.
+        value = (value if self._is_built_in else mean).add(of_terms).to(value.dtype)
+        self.means = {n: x.to(value) for n, x in zip(names, totals[len(learned) :], strict=True)}
+        if own is None or not torch.is_grad_enabled():
+            return value
+
+        # An engine averages over its replicas, each of which holds a share of a mean.
+        replicas = len(own.replicas)
+        factor = (1 if self._spec.options["grad_reduction"] == "sum" else replicas) / scale
+        pairs = [(given.get(n), x / replicas) for n, x in zip(learned, totals, strict=False)]
+        for name in (name for name in own.row_names if name in own.learned):
+            columns = enumerate(columns_of(name, given[name]))
+            pairs += [(x, deals[name, column].own_gradient()) for column, x in columns]
+        gradients = [
+            Gradient(x, gradient, gradient.new_full((), factor))
+            for x, gradient in pairs
+            if isinstance(x, Tensor) and x.requires_grad
+        ]
+        return with_gradients(value, gradients) + (added - added.detach()).to(value)
+
+    def share_overflow(self, gradients: Sequence[Tensor]) -> bool:
+        """The last contact. If any gradient is not finite, none stays so, as in one model."""
+        tensors = [private.local(x.coalesce().values() if x.is_sparse else x) for x in gradients]
+        tensors, is_finite = [x for x in tensors if x.numel()], True
+        with self._faults.recording():
+            is_finite = bool(torch.nn.utils.get_total_norm(tensors, math.inf).isfinite())
+        overflowed = bool(self.meet(overflow=not is_finite)["overflow"].high)
+        for x in gradients if overflowed else ():
+            x.detach().mul_(math.nan)
+        return overflowed
+
+    def _deals(self, towers: Sequence[Tower], given: Mapping[str, Any]) -> dict[Any, Deal]:
+        spec, peers = self._spec, self.peers
+        names = [name for x in towers for name in (*x.row_names, *x.shared_names)]
+        spec.check_names(names)
+        if self._is_built_in:
+            wanted = shares(towers, spec.positional[0], peers.size)
+        deals = {}
+        for tower, name in ((x, name) for x in towers for name in x.row_names):
+            own = columns_of(name, given[name]) if peers.rank in tower.ranks else None
+            for column in range(len(tower.of_replicas("rows", name)[0]["shapes"])):
+                blocks = tower.blocks(name, column)
+                # No rule says how a function's rows may be cut, so every rank takes them all.
+                everything = [range(blocks[-1].rows.stop)] * peers.size
+                deals[name, column] = Deal(
+                    peers,
+                    blocks,
+                    wanted[name] if self._is_built_in else everything,
+                    own[column].to(self._device).contiguous() if own else None,
+                    name in tower.learned and blocks[0].dtype.is_floating_point,
+                    self._device,
+                )
+        return deals
+
+    def _received(self, towers: Sequence[Tower], deals: Mapping[Any, Deal]) -> list[dict[str, Any]]:
+        """As one microbatch from each data-parallel rank that has sent rows."""
+        found: dict[tuple[int, int], dict[str, Any]] = {}
+        for number, tower in enumerate(towers):
+            for name in tower.row_names:
+                form = tower.of_replicas("rows", name)[0]
+                for index in deals[name, 0].pieces:
+                    parts = [deals[name, i].pieces[index] for i in range(len(form["shapes"]))]
+                    for x in parts if name in tower.learned else ():
+                        x.requires_grad_(x.is_floating_point())
+                    value: Any = parts if form["kind"] == "list" else parts[0]
+                    value = value.tolist() if form["kind"] == "numbers" else value
+                    found.setdefault((number, index), {})[name] = value
+        return [found[key] for key in sorted(found)]
+
+    def _shared(self, tower: Tower, name: str) -> Any:
+        """The replicas' mean, which is exact if they are equal."""
+        first, *_ = given = tower.of_replicas("shared", name)
+        value = first["value"]
+        if any(x["value"] != value for x in given):
+            value = sum(x["value"] for x in given) / len(given)
+        if first["dtype"] is None:
+            return value
+        dtype = getattr(torch, first["dtype"])
+        x = torch.full(first["shape"], value, dtype=dtype, device=self._device)
+        return x.requires_grad_(name in tower.learned)
+
+    def _backward(
+        self,
+        call: Callable[[dict[str, Any]], Tensor],
+        joined: dict[str, Any],
+        scale: float,
+        deals: Mapping[Any, Deal],
+        shared: Mapping[str, Any],
+    ) -> Tensor:
+        """Over the ranks, each leaf's gradients add up to `scale` times the true one."""
+        peers = self.peers
+        with engine_group(peers.group or "local") if self._is_built_in else gathered_over(peers):
+            value = call(joined)
+        if value.requires_grad:
+            leaves = {x for deal in deals.values() for x in deal.pieces.values()}
+            leaves |= {x for x in shared.values() if isinstance(x, Tensor)}
+            if leaves_behind([value], leaves):
+                raise ValueError(
+                    "the loss uses a parameter that no tower has returned, so no engine would "
+                    "reduce its gradient. Make it a part of one tower, and return it."
+                )
+            sums = self._spec.options["grad_reduction"] == "sum"
+            wide = value.to(torch.promote_types(value.dtype, torch.float32))
+            with torch.autocast(value.device.type, enabled=False):
+                (wide * (scale if sums else scale / peers.size)).backward()
+            for deal in deals.values():
+                deal.take_gradients()
+        return value.detach().to(self._device)

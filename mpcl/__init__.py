@@ -11,6 +11,7 @@ from mpcl.losses.late_interaction import LateInteractionLoss
 from mpcl.losses.matryoshka import MatryoshkaLoss
 from mpcl.losses.ntxent import NTXentLoss
 from mpcl.losses.queue import Queue
+from mpcl.losses.recall import recall_at_k
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.losses.siglip import SigLipLoss
 from mpcl.losses.sinkhorn import sinkhorn
@@ -47,6 +48,7 @@ __all__ = [
     "is_replay",
     "neighbour_exchange",
     "neighbour_exchange_bidir",
+    "recall_at_k",
     "reduce_pairs",
     "sinkhorn",
     "swav_loss",

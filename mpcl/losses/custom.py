@@ -12,7 +12,6 @@ from mpcl.comm import (
     GroupLike,
     Opening,
     Peers,
-    RowCounts,
     all_or_none,
     handshake,
     never_compiled,
@@ -57,19 +56,9 @@ def cross_entropy(
     """
     with Opening("cross_entropy", resolve(group)) as opening:
         a, b = _check_term(opening, score, rows, columns, shared, exchange, timeout)
-        count = int(opening.numbers["rows"])
-        opening.settings["target"] = "absent" if target is None else "present"
-        if target is not None:
-            is_shaped = isinstance(target, Tensor) and target.shape == (count,)
-            if not (is_shaped and (target.dtype in INTEGER_DTYPES or not count)):
-                raise ValueError(
-                    f"target must be {count} integers, one for each row; got {describe(target)}."
-                )
-            target = target.to(opening.device, torch.int64, non_blocking=target.is_cpu)
-            ends = target.aminmax() if count else (0, -1)
-            opening.numbers["lowest"], opening.numbers["highest"] = ends
+        target = note_target(opening, target)
     term, shared = _joined_term(opening, score, a, b, shared)
-    _check_targets(opening, opening.counts("rows"), term.counts)
+    check_targets(opening)
     peers, own = opening.peers, opening.counts("rows").span(opening.peers.rank)
 
     def work() -> Tensor:
@@ -239,20 +228,37 @@ def _joined_term(
     return Term(score, a, b, opening.counts("columns")), shared
 
 
-def _check_targets(opening: Opening, rows: RowCounts, columns: RowCounts) -> None:
+def note_target(opening: Opening, target: Any) -> Tensor | None:
+    """For `check_targets`, in an opening that has counted its "rows" and "columns"."""
+    count = int(opening.numbers["rows"])
+    opening.settings["target"] = "absent" if target is None else "present"
+    if target is not None:
+        is_shaped = isinstance(target, Tensor) and target.shape == (count,)
+        if not (is_shaped and (target.dtype in INTEGER_DTYPES or not count)):
+            raise ValueError(
+                f"target must be {count} integers, one for each row; got {describe(target)}."
+            )
+        target = target.to(opening.device, torch.int64, non_blocking=target.is_cpu)
+        ends = target.aminmax() if count else (0, -1)
+        opening.numbers["lowest"], opening.numbers["highest"] = ends
+    return target
+
+
+def check_targets(opening: Opening) -> None:
     """All ranks find the same."""
+    caller, rows, columns = opening.caller, opening.counts("rows"), opening.counts("columns")
     if "lowest" in opening.table:
         low, high = min(opening.table["lowest"]), max(opening.table["highest"])
         if low < 0 or high >= columns.total:
             raise ValueError(
-                f"cross_entropy: target must index the {columns.total} columns of all ranks; got "
+                f"{caller}: target must index the {columns.total} columns of all ranks; got "
                 f"{low if low < 0 else high:.0f}. Leave out the rows that have no positive."
             )
     elif rows.total > columns.total or (
         rows.total < columns.total and rows.starts[:-1] != columns.starts[:-1]
     ):
         raise ValueError(
-            f"cross_entropy: the ranks hold {rows.total} rows and {columns.total} columns, so row "
+            f"{caller}: the ranks hold {rows.total} rows and {columns.total} columns, so row "
             "i's positive need not be column i. Pass target. If each rank's first columns are its "
             "rows' positives, that is mpcl.global_index(columns)[: len(rows)]."
         )

@@ -8,36 +8,43 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mpcl
+from mpcl.comm import GroupLike
+from mpcl.losses.recall import recall_by_id
 from mpcl.train.batches import to_device
 from mpcl.train.config import Config
 from mpcl.train.data import Batch, Dataset
 from mpcl.train.model import Model
 from mpcl.train.ranks import together
 
-_CUTOFFS = (1, 5, 10)
 _QUERIES_AT_ONCE = 1024
 
 
 def evaluate(model: Model, data: Dataset, config: Config, device: torch.device) -> dict[str, float]:
     """Every rank holds the whole model, and embeds its share of the records."""
 
-    def embed_all(split: Literal["train", "eval"]) -> dict[str, Tensor]:
+    world = dist.group.WORLD
+
+    def embed(split: Literal["train", "eval"]) -> dict[str, Tensor]:
         share = {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
         with together():
             batches = data.evaluation_batches(rows=config.batch.microbatch, split=split, **share)
-            mine = embed_batches(model, batches, device)
-        return {key: mpcl.all_gather(value, dist.group.WORLD) for key, value in mine.items()}
+            return embed_batches(model, batches, device)
 
-    held = embed_all("eval")
+    held = embed("eval")
     if config.task == "swav":
-        return _neighbour_accuracy(held, bank=embed_all("train"))
+        held, bank = (
+            {key: mpcl.all_gather(value, world) for key, value in mine.items()}
+            for mine in (held, embed("train"))
+        )
+        return _neighbour_accuracy(held, bank)
     if config.task == "retrieval":
+        queries = held["query"][:, 0], held["query_ids"]
         passages = held["passage"].flatten(0, 1), held["passage_ids"].flatten()
-        return recall((held["query"][:, 0], held["query_ids"]), passages, held["passage_ids"][:, 0])
+        return recall(queries, passages, held["passage_ids"][:, 0], world)
     images, texts = ((held[name][:, 0], held[f"{name}_ids"]) for name in ("image", "text"))
     directions = {
-        "text_to_image": recall(texts, images, held["image_ids"]),
-        "image_to_text": recall(images, texts, held["text_ids"]),
+        "text_to_image": recall(texts, images, held["image_ids"], world),
+        "image_to_text": recall(images, texts, held["text_ids"], world),
     }
     return {f"{way}_{k}": v for way, scores in directions.items() for k, v in scores.items()}
 
@@ -59,36 +66,20 @@ def embed_batches(
 
 
 def recall(
-    queries: tuple[Tensor, Tensor], keys: tuple[Tensor, Tensor], answer_ids: Tensor
+    queries: tuple[Tensor, Tensor],
+    keys: tuple[Tensor, Tensor],
+    answer_ids: Tensor,
+    group: GroupLike = "local",
 ) -> dict[str, float]:
-    """The share of queries with a right key among the nearest; each side is (features, ids).
-
-    Rows with one id count once, and any of a repeated query's answers is right.
-    """
-    if not len(answer_ids):
-        return {}
-    query_features, query_ids = _distinct(*queries)
-    key_features, key_ids = _distinct(*keys)
-    # Number the pairs (query, key), to look the right ones up without a matrix of all.
-    right = torch.searchsorted(query_ids, queries[1].contiguous()) * len(key_ids)
-    right += torch.searchsorted(key_ids, answer_ids.contiguous())
-    found = nearest_keys(query_features, key_features, max(_CUTOFFS))
-    found += torch.arange(len(found), device=found.device)[:, None] * len(key_ids)
-    hits = torch.isin(found, right)
-    return {f"recall@{k}": hits[:, :k].any(1).double().mean().item() for k in _CUTOFFS}
+    """`recall_by_id`, under the names that are logged."""
+    shares = recall_by_id(queries, keys, answer_ids, group=group)
+    return {f"recall@{k}": share for k, share in shares.items()}
 
 
 def nearest_keys(queries: Tensor, keys: Tensor, count: int) -> Tensor:
     count = min(count, len(keys))
     chunks = queries.split(_QUERIES_AT_ONCE)
     return torch.cat([(chunk @ keys.T).topk(count).indices for chunk in chunks])
-
-
-def _distinct(features: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """One row for each id, in the order of the ids."""
-    ids, order = ids.sort(stable=True)
-    ids, counts = ids.unique_consecutive(return_counts=True)
-    return features[order[counts.cumsum(0) - counts]], ids
 
 
 def _neighbour_accuracy(held: dict[str, Tensor], bank: dict[str, Tensor]) -> dict[str, float]:

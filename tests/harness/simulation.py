@@ -30,8 +30,14 @@ def recording_work():
 
 def duration(stages):
     """Messages take no time, and the ranks meet between the passes."""
+    return sum(passes(stages))
+
+
+def passes(stages, forward=1, message=0):
+    """Each pass's time, from those of a stage's forward and of a message, which nothing hides."""
     first = [[x for x in work if x[0] == "first"] for work in stages]
-    return _duration(first) + _duration([[x for x in work if x[0] != "first"] for work in stages])
+    second = [[x for x in work if x[0] != "first"] for work in stages]
+    return _duration(first, forward, message), _duration(second, forward, message)
 
 
 def most_graphs(work):
@@ -43,7 +49,7 @@ def most_graphs(work):
     return most
 
 
-def _duration(stages):
+def _duration(stages, forward, message):
     ends, clocks, waiting = {}, [0] * len(stages), [list(work) for work in stages]
     while any(waiting):
         done = len(ends)
@@ -55,7 +61,8 @@ def _duration(stages):
                 if 0 <= source < len(stages) and (source, is_backward, number) not in ends:
                     break
                 start = max(clocks[stage], ends.get((source, is_backward, number), 0))
-                cost = {"backward": 2, "pass": 0}.get(what, 1)
+                cost = forward * {"backward": 2, "pass": 0}.get(what, 1)
+                cost += message * (0 <= source < len(stages))
                 clocks[stage] = ends[stage, is_backward, number] = start + cost
                 work.pop(0)
         assert len(ends) > done, "the stages wait for each other"

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from megatron.core import rerun_state_machine
+from megatron.core import parallel_state, rerun_state_machine
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.package_info import MAJOR, MINOR
@@ -82,6 +82,12 @@ def setting(config: Any, name: str) -> Any:
 def rng_tracker() -> Any:
     """Or None. Megatron's getter would create one, of a kind that the user may not want."""
     return _read(megatron_random, "_CUDA_RNG_STATE_TRACKER")
+
+
+def make_memory_buffer() -> None:
+    """As `initialize_model_parallel` does. Local attention and sequence parallelism use it."""
+    if _read(parallel_state, "_GLOBAL_MEMORY_BUFFER") is None:
+        _read(parallel_state, "_set_global_memory_buffer")()
 
 
 def rerun_machine() -> Any:

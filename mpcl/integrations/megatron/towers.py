@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
+from mpcl.integrations.megatron import private
 from mpcl.step.towers import SeparateTowers
 from mpcl.validation import one_of, whole
 
@@ -52,6 +53,7 @@ def tower_groups(**towers: Mapping[str, int]) -> tuple[str, ProcessGroupCollecti
         if repr(lists) not in made:
             made[repr(lists)], _ = dist.new_subgroups_by_enumeration(lists)
         groups |= dict.fromkeys(names.split(), made[repr(lists)])
+    private.make_memory_buffer()
     own = next(name for name, grid in grids.items() if dist.get_rank() in grid)
     return own, ProcessGroupCollection(**groups)
 

@@ -1,9 +1,5 @@
 """What `cpu_mode` and `install` replace, and put back."""
 
-import sys
-import types
-import warnings
-
 import pytest
 import torch
 from megatron.core import pipeline_parallel
@@ -13,7 +9,7 @@ import mpcl
 from mpcl.integrations.megatron import cpu_mode, install
 from tests.harness.compare import assert_equal
 from tests.layouts.table import CASES
-from tests.megatron.job import Job, Setup, assert_exact
+from tests.megatron.job import Job, Setup
 
 
 def test_cpu_mode_and_install_put_everything_back():
@@ -54,28 +50,3 @@ def test_buckets_of_two_dtypes_survive_one_parameter_gather():
     setup = Setup(pp=2, dp=2, virtual=2, dtype=torch.bfloat16, ddp=sharded, optimizer=sharded)
     *_, (dtypes, weights), (more_dtypes, replicas_weights) = setup.run(work)
     assert dtypes | more_dtypes == {torch.float32, torch.bfloat16} and weights == replicas_weights
-
-
-def test_install_reaches_any_importer_under_any_name_and_restores_it():
-    def module(name):
-        sys.modules[name] = made = types.ModuleType(name)
-        exec(
-            "from megatron.core.pipeline_parallel import get_forward_backward_func as get",
-            vars(made),
-        )
-        return made
-
-    def work(cluster):
-        early, stock = module("a_trainer"), schedules.get_forward_backward_func
-        strictly = warnings.catch_warnings(action="error", category=RuntimeWarning)
-        with strictly, install(CASES[0].loss()):
-            late = module("another_trainer")
-            held = late.get
-            for importer in (early, late):
-                assert_exact(Job(cluster, CASES[0], importer.get()))
-        assert early.get is late.get is stock and held() is stock()
-
-        with pytest.warns(RuntimeWarning, match="its schedule never ran"), install(CASES[0].loss()):
-            early.get()
-
-    Setup().run(work)

@@ -5,7 +5,7 @@ have what both have, and is asked for the rest.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -15,6 +15,7 @@ from megatron.core import parallel_state, rerun_state_machine
 from megatron.core.distributed.data_parallel_base import _BaseDataParallel
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.package_info import MAJOR, MINOR
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.experimental_attention_variant.dsa import DSAIndexerLossLoggingHelper
 from megatron.core.transformer.moe import moe_utils
@@ -172,6 +173,31 @@ def checkpoint_functions(module: Any) -> list[Any]:
     """Of `megatron.training.checkpointing`."""
     names = "save_checkpoint", "generate_state_dict", "_load_base_checkpoint"
     return [_read(module, name) for name in names]
+
+
+def helper_builders() -> list[tuple[Any, str]]:
+    """The module and name of each imported loop's function that runs `make`."""
+    names = {
+        "megatron.training.initialize": "_compile_dependencies",
+        "megatron.bridge.training.initialize": "compile_helpers",
+    }
+    return [(sys.modules[module], name) for module, name in names.items() if module in sys.modules]
+
+
+@contextmanager
+def before_schedules(check: Callable[[], None]) -> Iterator[None]:
+    """Each of Megatron's schedules calls `check` as it starts, whoever holds it.
+
+    Each reads the model's config once, on every stage, before it waits for another.
+    """
+    get_model_config = _read(schedules, "get_model_config")
+
+    def checking(model: Any) -> Any:
+        check()
+        return get_model_config(model)
+
+    with patched(schedules, "get_model_config", checking):
+        yield
 
 
 @contextmanager

@@ -2,17 +2,29 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from megatron.core import pipeline_parallel
+from megatron.core.pipeline_parallel import schedules
 
+from mpcl.integrations.megatron import private
 from mpcl.integrations.megatron.checkpoints import carrying_state
-from mpcl.integrations.megatron.private import mixed_dtype_optimizer
 from mpcl.integrations.megatron.schedule import Once, global_batch_schedule
-from mpcl.integrations.megatron.training_loop import without_missing_makefile
+from mpcl.integrations.megatron.training_loop import (
+    by_module,
+    drop_stale_gradients,
+    is_in_pass,
+    without_missing_makefile,
+)
 from mpcl.step import Keep, LossLike, ReplayTolerance
+
+_SCHEDULES = (
+    "forward_backward_no_pipelining",
+    "forward_backward_pipelining_with_interleaving",
+    "forward_backward_pipelining_without_interleaving",
+)
+_Function = Callable[..., Any]
 
 
 @contextmanager
@@ -23,44 +35,64 @@ def install(
     once: Once = 0,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Iterator[None]:
-    """Within the block, Megatron's `get_forward_backward_func` gives `global_batch_schedule(loss)`.
+    """Within the block, each of Megatron's schedules is `global_batch_schedule(loss)`.
 
-    It is for Megatron-LM's `pretrain()` and megatron-bridge, which take no schedule. The function
-    is replaced in every module that has imported it, under any name, or does so within the block.
-    Megatron-LM's checkpoints then hold the loss's state. A block that ends without the schedule
-    having run warns.
+    It is for the loops of Megatron-LM and Megatron-Bridge, which take no schedule. The schedules
+    and `get_forward_backward_func` are replaced in every module that has imported them, under any
+    name, or does so within the block. A loop that still holds one of Megatron's own raises at its
+    first step. Those two frameworks' checkpoints hold the loss's state.
     """
     schedule = global_batch_schedule(loss, keep=keep, once=once, replay_tolerance=replay_tolerance)
-    previous = pipeline_parallel.get_forward_backward_func
+    get_previous = schedules.get_forward_backward_func
     is_open, has_run = True, False
 
     def forward_backward(**keywords: Any) -> Any:
         nonlocal has_run
         has_run = True
-        return schedule(**keywords)
+        if is_open:
+            check_checkpoints()
+        drop_stale_gradients(keywords["model"])
+        with by_module(keywords) as given:
+            return schedule(**given)
+
+    def is_replacing() -> bool:
+        # An object may still hold a replacement after the block, and a pass needs Megatron's own.
+        return is_open and not is_in_pass()
 
     def get_forward_backward_func(*args: Any, **kwargs: Any) -> Any:
-        # An object may still hold this function after the block.
-        return forward_backward if is_open else previous(*args, **kwargs)
+        return forward_backward if is_replacing() else get_previous(*args, **kwargs)
+
+    def standing_for(previous: _Function) -> _Function:
+        return lambda **keywords: (forward_backward if is_replacing() else previous)(**keywords)
 
     try:
-        with (
-            _rebound(previous, get_forward_backward_func),
-            carrying_state(loss, _rebound),
-            without_missing_makefile(),
-            mixed_dtype_optimizer(),
-        ):
+        with ExitStack() as stack:
+            stack.enter_context(_rebound(get_previous, get_forward_backward_func))
+            for previous in [getattr(schedules, name) for name in _SCHEDULES]:
+                stack.enter_context(_rebound(previous, standing_for(previous)))
+            stack.enter_context(private.before_schedules(_refuse_unless_in_pass))
+            check_checkpoints = stack.enter_context(carrying_state(loss, _rebound))
+            stack.enter_context(without_missing_makefile())
+            stack.enter_context(private.mixed_dtype_optimizer())
             yield
     finally:
         is_open = False
     if not has_run:
         warnings.warn(
             "the block of mpcl's install() ended, and its schedule never ran. If the block "
-            "trained, it did so on Megatron's own schedule, without mpcl's loss: the loop got its "
-            "schedule before the block, or calls one directly. Give that loop "
-            "global_batch_schedule(loss).",
+            "trained, it did so without any schedule of Megatron's, and without mpcl's loss. Give "
+            "that loop global_batch_schedule(loss).",
             RuntimeWarning,
             stacklevel=3,
+        )
+
+
+def _refuse_unless_in_pass() -> None:
+    if not is_in_pass():
+        raise RuntimeError(
+            "a loop ran Megatron's own schedule inside mpcl's install(), so the step would go "
+            "without mpcl's loss. It got that schedule before the block. Enter the block before "
+            "you build the loop, or give the loop global_batch_schedule(loss)."
         )
 
 
@@ -74,8 +106,7 @@ def _rebound(old: Any, new: Any) -> Iterator[None]:
 
 
 def _rebind(old: Any, new: Any) -> None:
-    for module_name, module in list(sys.modules.items()):
-        if module_name != global_batch_schedule.__module__:  # which runs Megatron's own
-            namespace = getattr(module, "__dict__", {})
-            for name in [name for name, value in list(namespace.items()) if value is old]:
-                setattr(module, name, new)
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        for name in [name for name, value in list(namespace.items()) if value is old]:
+            setattr(module, name, new)

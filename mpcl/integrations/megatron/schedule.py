@@ -194,8 +194,8 @@ class _Call:
         virtual_stages = self.config.virtual_pipeline_model_parallel_size
         if len(self.parts) > 1:
             virtual_stages = len(self.parts)
-        schedule = get_forward_backward_func(self._groups.pp.size(), virtual_stages)
-        with ExitStack() as stack:
+        with self._loop.as_pass(), ExitStack() as stack:
+            schedule = get_forward_backward_func(self._groups.pp.size(), virtual_stages)
             communicator = self._keywords.get("p2p_communicator")
             config = self.config if communicator is None else communicator.config
             if settings.swaps_messages(config):

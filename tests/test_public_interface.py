@@ -63,16 +63,17 @@ def names():
 
 
 def names_that_need_nemo():
-    """Read from the source, as NeMo is not in this environment."""
-    tree = ast.parse(Path(nemo.__file__).with_name("lightning.py").read_text())
-    for item in tree.body:
-        if isinstance(item, ast.ClassDef) and not item.name.startswith("_"):
-            for method in item.body:
-                if getattr(method, "name", None) == "__init__":
-                    del method.args.args[0]
-                    for argument in method.args.args + method.args.kwonlyargs:
-                        argument.annotation = None
-                    yield f"{nemo.__name__}.{item.name}({ast.unparse(method.args)})"
+    """Read from the source, as no NeMo is in this environment."""
+    for package, file in (("nemo", "lightning.py"), ("automodel", "recipe.py")):
+        tree = ast.parse((Path(mpcl.__file__).parent / "integrations" / package / file).read_text())
+        for item in tree.body:
+            if isinstance(item, ast.ClassDef) and not item.name.startswith("_"):
+                for method in item.body:
+                    if getattr(method, "name", None) == "__init__":
+                        del method.args.args[0]
+                        for argument in method.args.args + method.args.kwonlyargs:
+                            argument.annotation = None
+                        yield f"mpcl.integrations.{package}.{item.name}({ast.unparse(method.args)})"
 
 
 def commands():

@@ -47,7 +47,7 @@ def test_few_of_our_frames_lie_above_the_users_forward():
 
 @pytest.mark.parametrize(
     "package",
-    ["step", "integrations/deepspeed", "integrations/megatron", "integrations/pipelining"],
+    ["step", *(f"integrations/{x}" for x in ("automodel", "deepspeed", "megatron", "pipelining"))],
 )
 def test_a_frameworks_private_names_stand_in_one_file(package):
     # `cpu.py` stands in for CUDA in tests, and checks each name as it replaces it.

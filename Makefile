@@ -27,7 +27,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
 
-test-compat:
+test-compat: $(INSTALLED)
 	.ci/compat
 
 lint: $(INSTALLED)

@@ -1,5 +1,6 @@
 """ColBERT's loss, on a feature for each token."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack
 
@@ -25,6 +26,7 @@ class _Batch(NamedTuple):
     scale: Scalar
     query_lengths: Tensor
     runs: Runs
+    ids: Tensor | None
 
 
 class LateInteractionLoss(FormulaLoss[_Batch]):
@@ -42,6 +44,7 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
             Ranks and microbatches may differ in rows and in tokens.
         query_mask, passage_mask: [rows, tokens], true on the tokens that take part. A text
             without one scores 0.
+        passage_ids: [passages]. One with the id of a query's positive is not its negative.
 
     Example:
         >>> tokens = torch.eye(4).view(2, 2, 4)
@@ -65,8 +68,10 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         query_mask: Tensor | None = None,
         passage_mask: Tensor | None = None,
         passage_counts: Tensor | Sequence[int] | None = None,
+        passage_ids: Tensor | None = None,
     ) -> Tensor:
-        return self.run(queries, passages, logit_scale, query_mask, passage_mask, passage_counts)
+        masks = query_mask, passage_mask
+        return self.run(queries, passages, logit_scale, *masks, passage_counts, passage_ids)
 
     def merge(self, microbatches: Sequence[Arguments]) -> dict[str, Any]:
         microbatches = _padded_alike(microbatches, "queries", "query_mask")
@@ -78,21 +83,28 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         weight = 1 / batch.query_lengths.clamp(min=1).to(q.dtype)
         weight = weight if self.normalize_scores else torch.ones_like(weight)
         queries: Side = {"x": q, "weight": weight}
-        passages: Side = {None: _repeating_first(p, formula.most("passage tokens"))}
+        passages: Side = {"x": _repeating_first(p, formula.most("passage tokens"))}
+        index = formula.index(batch.passages)
+        target = batch.runs.first(index)
+        if batch.ids is not None:
+            queries = {**queries, "id": batch.runs.first(batch.ids), "index": target}
+            passages = {**passages, "id": batch.ids, "index": index}
 
-        def max_sim(row: Any, column: Tensor, scale: Tensor) -> Tensor:
-            dots = formula.dots(row["x"].flatten(0, 1), column.flatten(0, 1))
-            best = dots.view(*row["x"].shape[:2], *column.shape[:2]).amax(3)
-            return scale * row["weight"][:, None] * best.sum(1)
+        def max_sim(row: Any, column: Any, scale: Tensor) -> Tensor:
+            dots = formula.dots(row["x"].flatten(0, 1), column["x"].flatten(0, 1))
+            best = dots.view(*row["x"].shape[:2], *column["x"].shape[:2]).amax(3)
+            scores = scale * row["weight"][:, None] * best.sum(1)
+            if batch.ids is None:
+                return scores
+            is_other = row["index"][:, None] != column["index"]
+            return scores.masked_fill(is_other & (row["id"][:, None] == column["id"]), -math.inf)
 
-        target = batch.runs.first(formula.index(batch.passages))
         term = Term(max_sim, queries, passages, batch.passages.counts, target)
         losses = formula.cross_entropy(None, [term], scale)
         return formula.share(losses, batch.queries.counts.total)
 
-    def _check(
-        self, inputs: Inputs, q: Any, p: Any, scale: Any, q_mask: Any, p_mask: Any, counts: Any
-    ) -> _Batch:
+    def _check(self, inputs: Inputs, *arguments: Any) -> _Batch:
+        q, p, scale, q_mask, p_mask, counts, ids = arguments
         inputs.settings["normalize_scores"] = self.normalize_scores
         _check_tokens(inputs, "queries", q, "query_mask", q_mask)
         _check_tokens(inputs, "passages", p, "passage_mask", p_mask)
@@ -100,7 +112,8 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         queries, passages = inputs.features(3, queries=q, passages=_filled(p, p_mask))
         inputs.sizes["passage tokens"] = p.shape[1]
         runs = checked_runs(inputs, counts, len(q), len(p))
-        return _Batch(queries, passages, inputs.scalar("logit_scale", scale), lengths, runs)
+        ids = inputs.ids("passage_ids", ids, "passages")
+        return _Batch(queries, passages, inputs.scalar("logit_scale", scale), lengths, runs, ids)
 
 
 def _check_tokens(inputs: Inputs, name: str, x: Any, mask_name: str, mask: Any) -> None:

@@ -195,6 +195,7 @@ def late_interaction_loss(
     query_mask: Tensor | None = None,
     passage_mask: Tensor | None = None,
     passage_counts: Tensor | Sequence[int] | None = None,
+    passage_ids: Tensor | None = None,
     normalize_scores: bool = False,
 ) -> Tensor:
     dots = torch.einsum("isd,jtd->isjt", queries, passages)
@@ -205,7 +206,13 @@ def late_interaction_loss(
     scores = (best * counted[..., None]).sum(1)
     if normalize_scores:
         scores = scores / counted.sum(1, keepdim=True).clamp(min=1)
-    return _mean_cross_entropy(logit_scale * scores, _runs(queries, passages, passage_counts)[1])
+    each, first, _ = _runs(queries, passages, passage_counts)
+    logits = logit_scale * scores
+    if passage_ids is not None:
+        dropped = passage_ids[first, None] == passage_ids
+        dropped[each, first] = False
+        logits = logits.masked_fill(dropped, -torch.inf)
+    return _mean_cross_entropy(logits, first)
 
 
 def distill_clip_loss(

@@ -177,7 +177,7 @@ def every_formula(split, seed=0, **shape):
     """The same for the other losses, and for retrieval's directions and hardness."""
     every_way = ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")
     extras = ("passage_counts", "query_ids", "passage_ids", "teacher_scores")
-    masks = ("query_mask", "passage_mask", "passage_counts")
+    masks = ("query_mask", "passage_mask", "passage_counts", "passage_ids")
 
     def hardness(mode):
         return {"hardness_mode": f"{mode}_negatives", "hardness_strength": 2.5}

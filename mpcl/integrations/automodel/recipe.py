@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from mpcl.integrations.automodel import private
-from mpcl.integrations.automodel.max_sim import MaxSimLoss
+from mpcl.losses.late_interaction import LateInteractionLoss
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.step import Step, check_options
 from mpcl.step.pytorch import PyTorch
@@ -60,7 +60,7 @@ class TrainBiEncoderRecipe(private.WindowRecipe):
                 )
             )
         engine = _Engine(model, isinstance(config, FSDP2Config) and config.defer_fsdp_grad_sync)
-        loss = MaxSimLoss() if is_multi_vector else RetrievalLoss()
+        loss = LateInteractionLoss() if is_multi_vector else RetrievalLoss()
         return run_step(engine, loss, chunks, (), None, **self._options).value
 
 

@@ -46,7 +46,7 @@ def cpu_mode() -> Iterator[None]:
     it before the block and parse the arguments within: they then choose gloo and the local layers.
     """
     with ExitStack() as stack:
-        for owner, name, value in _of_torch():
+        for owner, name, value in (*_of_torch(), *_of_bridges()):
             require("torch", owner, name)
             stack.enter_context(patched(owner, name, value))
         for owner, name, value in (*_of_megatron_core(), *_of_megatron_lm()):
@@ -255,3 +255,18 @@ def _with_a_device(initialize: Callable[..., Any]) -> Callable[..., Any]:
             return initialize(*args, **kwargs | {"allow_no_cuda": True})
 
     return initialize_megatron
+
+
+def _of_bridges() -> _Replacements:
+    """The bridges between a MimoModel's modules ask for NCCL by name."""
+
+    def on_gloo(make: Callable[..., Any]) -> Callable[..., Any]:
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("backend") == "nccl":
+                kwargs["backend"] = "gloo"
+            return make(*args, **kwargs)
+
+        return make_group
+
+    for name in ("new_group", "new_subgroups_by_enumeration"):
+        yield torch.distributed, name, on_gloo(getattr(torch.distributed, name))

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcl.integrations.megatron import tape
+from mpcl.integrations.megatron import private, tape
 from mpcl.step import Counts, Key, RandomState, Step, UnknownCounts, copy_batch
 from mpcl.step.output import tensors_of
 
@@ -133,7 +133,7 @@ def run_with_plan(
             plan.goes_without, plan.joins = True, once == "split" and plan.can_join is not False
             _say(str(reason))
             for part in parts:
-                getattr(part, "zero_grad_buffer", part.zero_grad)()
+                _zero_gradients(part)
         except _CannotJoin as reason:
             plan.joins = plan.can_join = False
             _say(f"forward_step cannot run both towers in one call, so they stay apart. {reason}")
@@ -167,6 +167,15 @@ class _Rewindable:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._iterator, name)
+
+
+def _zero_gradients(part: nn.Module) -> None:
+    """A MimoModel's own `zero_grad_buffer` fails on a frozen encoder, which has no DDP."""
+    if not private.is_data_parallel(part):
+        part.zero_grad()
+    wrappers: list[Any] = [*filter(private.is_data_parallel, part.modules())]
+    for wrapper in wrappers:
+        wrapper.zero_grad_buffer()
 
 
 def _multiplications(module: nn.Module, inputs: Any, output: Any) -> float:

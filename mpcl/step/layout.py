@@ -44,6 +44,8 @@ class Layout:
     group: GroupLike = None
     # The other axes: with `group`, they connect all the ranks of the model.
     model_axes: Sequence[GroupLike] = ()
+    # All its ranks, if its modules have layouts of their own and so no axes connect them.
+    everyone: GroupLike = None
     # The axes along which ranks communicate inside forward, and so must keep the same graphs.
     lockstep_axes: Sequence[GroupLike] = ()
     # Axes whose ranks hold the same rows but other tokens of a `microbatch_loss`.

@@ -98,7 +98,8 @@ class Stage:
             if step.is_kept(key):
                 # Its graph ends at the first pass's inputs. Backward adds to `.grad` in place.
                 for old, new in zip(inputs, turn.received, strict=False):
-                    old.grad = new.grad
+                    if old.shape == new.shape:  # which a failed stage's placeholder may not have
+                        old.grad = new.grad
                 with self.running(turn):
                     pass
         return turn

@@ -83,6 +83,8 @@ class Step:
         self.replicas = resolve(layout.group or self.objective.peers().group or "local", timeout)
         self._model_axes = [resolve(axis, timeout) for axis in layout.model_axes]
         self._everyone = fewest_groups([self.replicas, *self._model_axes])
+        if layout.everyone:
+            self._everyone = self._model_axes = [resolve(layout.everyone, timeout)]
         self._lockstep = fewest_groups(
             [resolve(axis, timeout) if axis else self.replicas for axis in layout.lockstep_axes]
         )
@@ -376,7 +378,7 @@ class Step:
 
     def check_gradients(self, reduced: Mapping[str, Tensor | None]) -> None:
         """Call it last, with the gradients that the engine promises to be equal on all replicas."""
-        if self.checks.audits and self.replicas.size > 1:
+        if self.checks.audits and (self.replicas.size > 1 or self.layout.everyone):
             with self._together():
                 self.checks.gradients(reduced)
 

@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.process_groups_config import MultiModuleProcessGroupCollection
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import training
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
@@ -84,12 +83,3 @@ def test_install_makes_megatron_lm_train_on_the_whole_batch(virtual):
             assert_equal(evaluated["loss"], third["loss"], 1e-5)
 
     Setup(pp=2, dp=2, virtual=virtual, dtype=torch.float32, optimizer={}).run(work)
-
-
-def test_towers_on_separate_ranks_are_refused():
-    def work(cluster):
-        groups = MultiModuleProcessGroupCollection({"images": cluster.groups})
-        with pytest.raises(ValueError, match="does not support towers on separate ranks"):
-            Job(cluster, CASES[0]).step(pg_collection=groups)
-
-    Setup().run(work)

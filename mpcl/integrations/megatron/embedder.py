@@ -1,13 +1,15 @@
-"""Turns one of Megatron's language models into an embedding model."""
+"""Turns one of Megatron's language or vision-language models into an embedding model."""
 
 import functools
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from mpcl.integrations.megatron import mimo, padding, private
 from mpcl.integrations.megatron.head import ContrastiveHead
 
 _Model = TypeVar("_Model")
+_POSITIONAL = ("input_ids", "position_ids", "attention_mask", "decoder_input")
 
 
 def as_embedder(
@@ -15,51 +17,67 @@ def as_embedder(
 ) -> _Model:
     """Put a `ContrastiveHead` in the place of the output layer, and return the same model.
 
-    The last stage then returns `(features, logit_scale)`. On every stage `forward` also takes
-    `pooling_mask` and `cu_seqlens`, which are the head's. The latter defaults to
-    `packed_seq_params`. The other weights keep their names, so a language model's checkpoint loads.
+    The last stage then returns `(features, logit_scale)`, and any other what it sends on. On every
+    stage `forward` also takes `pooling_mask` and `cu_seqlens`, which are the head's. The latter
+    defaults to `packed_seq_params`, and the former to the padding in Megatron's `padding_mask` or
+    dense `attention_mask`. Any other sign of padding without a `pooling_mask` is refused.
+    The other weights keep their names, so a language model's checkpoint loads.
 
     Args:
-        model: a `GPTModel` or a list of its chunks, before DDP wraps it.
+        model: a `GPTModel` or a `MimoModel`, or a list of its chunks, before DDP wraps any of it.
+            A `MimoModel` splits the mask for context parallelism itself, as it does the tokens.
         head_options: those of `ContrastiveHead`.
     """
     chunks: list[Any] = model if isinstance(model, list) else [model]
     for chunk in chunks:
         _check(chunk)
-        if chunk.post_process:
-            config = chunk.config
-            head_options = {"pg_collection": chunk.pg_collection, **head_options}
-            head = ContrastiveHead(
-                config, [config.hidden_size], embed_dim, pooling=pooling, **head_options
-            )
-            chunk.head = head.to(next(chunk.parameters(), Tensor()).device)
-            del chunk.output_layer
-        # The decoder has its own `post_process`, and so keeps its final norm.
-        chunk.post_process = chunk.share_embeddings_and_output_weights = False
-        chunk.forward = functools.partial(_embed, chunk)
+        language = chunk.language_model if mimo.is_mimo(chunk) else chunk
+        if language is not None:
+            _replace_output_layer(language, embed_dim, pooling=pooling, **head_options)
+        if mimo.is_mimo(chunk):
+            mimo.make_a_stage(chunk)
+            chunk.forward = functools.partial(mimo.embed, chunk)
     return model
 
 
+def _replace_output_layer(chunk: Any, embed_dim: int | None, **options: Any) -> None:
+    if chunk.post_process:
+        options = {"pg_collection": chunk.pg_collection, **options}
+        head = ContrastiveHead(chunk.config, [chunk.config.hidden_size], embed_dim, **options)
+        chunk.head = head.to(next(chunk.parameters(), Tensor()).device)
+        del chunk.output_layer
+    # The decoder has its own `post_process`, and so keeps its final norm.
+    chunk.post_process = chunk.share_embeddings_and_output_weights = False
+    chunk.forward, chunk.is_embedder = functools.partial(_embed, chunk), True
+
+
 def _check(chunk: Any) -> None:
-    if not hasattr(chunk, "decoder") or hasattr(chunk, "module") or "forward" in vars(chunk):
+    # An encoder's rank has None for a language model.
+    if chunk is None or private.belongs_to_mimo(chunk):
         raise ValueError(
-            "as_embedder takes a GPTModel, once, before DDP or Float16Module wraps it; got "
-            f"{type(chunk).__name__}. Call it in the model provider, or as a pre-wrap hook."
+            "as_embedder got a MimoModel's language model, to which the MimoModel would pass no "
+            "pooling_mask. Give it the MimoModel itself, on every rank."
+        )
+    modules, language = [chunk], chunk
+    if mimo.is_mimo(chunk):
+        if private.BEFORE_0_21:
+            raise ValueError("as_embedder takes a MimoModel from megatron-core 0.21 on.")
+        language = chunk.language_model
+        modules += [language, *chunk.modality_submodules.values()]
+    is_wrapped = any(hasattr(x, "module") for x in modules)
+    is_done = any("forward" in vars(x) for x in (chunk, language) if x is not None)
+    if is_wrapped or is_done or not (language is None or hasattr(language, "decoder")):
+        raise ValueError(
+            "as_embedder takes a GPTModel, once, before DDP or Float16Module wraps it, or such a "
+            f"MimoModel; got {type(chunk).__name__}. Call it in the model provider, or as a "
+            "pre-wrap hook."
         )
     for name in ("mtp_num_layers", "defer_embedding_wgrad_compute"):
         if getattr(chunk.config, name, None):
             raise ValueError(f"an embedder has no output layer, which {name} needs. Leave it out.")
 
 
-def _embed(
-    chunk: Any,
-    *args: Any,
-    pooling_mask: Tensor | None = None,
-    cu_seqlens: Any = None,
-    **kwargs: Any,
-) -> Any:
-    hidden = type(chunk).forward(chunk, *args, **kwargs)
-    if not hasattr(chunk, "head"):
-        return hidden
-    packing = kwargs.get("packed_seq_params") if cu_seqlens is None else cu_seqlens
-    return chunk.head(hidden, masks=[pooling_mask], cu_seqlens=[packing])
+def _embed(chunk: Any, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
+    kwargs = {name: x for name, x in kwargs.items() if name not in ("pooling_mask", "cu_seqlens")}
+    return padding.finish_stage(chunk, type(chunk).forward(chunk, *args, **kwargs), given)

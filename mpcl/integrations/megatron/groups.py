@@ -27,11 +27,6 @@ class Groups(NamedTuple):
                 parallel_state.get_data_parallel_group(),
                 parallel_state.get_pipeline_model_parallel_group(),
             )
-        if type(pg_collection).__name__ == "MultiModuleProcessGroupCollection":
-            raise ValueError(
-                "mpcl does not support towers on separate ranks. Give each stage a part of every "
-                "tower (see TowerPacking), and pass one ProcessGroupCollection."
-            )
         groups = {name: getattr(pg_collection, name, None) for name in cls._fields}
         if groups["cp"] is not None:
             groups["dp"] = data_parallel_group(pg_collection, model)

@@ -127,10 +127,11 @@ class ContrastiveHead(nn.Module):
             tp = resolve(groups.tp if groups else parallel_state.get_tensor_model_parallel_group())
         if config.context_parallel_size > 1:
             cp = resolve(groups.cp if groups else parallel_state.get_context_parallel_group())
-            if needs_order and setting(config, "attention_cp_layout") == "contiguous":
+            names = "attention_cp_layout", "linear_cp_layout"
+            if needs_order and (found := [x for x in names if setting(config, x) == "contiguous"]):
                 raise ValueError(
                     "first- and last-token pooling and packed sequences need Megatron's zigzag "
-                    'split. Leave attention_cp_layout="contiguous" out, or mark the token with a '
+                    f'split. Leave {found[0]}="contiguous" out, or mark the token with a '
                     'mask under pooling="mean".'
                 )
         return Split(tp, cp)

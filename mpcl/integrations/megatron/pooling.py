@@ -34,7 +34,8 @@ def pool(hidden: Tensor, pooling: str, mask: Tensor | None, packing: Any, split:
     index = torch.arange(own.start, own.stop, device=hidden.device)
     counted = _own_mask(mask, hidden, own, tp)
     if packing is None:
-        runs, positions = Runs(1, length, hidden.device), _positions(index, length * tp.size, cp)
+        runs = Runs(1, length, hidden.device)
+        positions = positions_in_sequence(index, length * tp.size, cp)
     else:
         runs, positions, is_real = _unpacked(packing, hidden, index, own, split)
         counted = counted & is_real
@@ -64,7 +65,7 @@ def _own_mask(mask: Tensor | None, hidden: Tensor, own: range, tp: Peers) -> Ten
     return mask[:, own.start : own.stop].to(hidden.device, torch.bool)
 
 
-def _positions(index: Tensor, length: Tensor | int, cp: Peers) -> Tensor:
+def positions_in_sequence(index: Tensor, length: Tensor | int, cp: Peers) -> Tensor:
     """Where the tokens at `index` of this rank's `length` stand in their whole sequence.
 
     Megatron cuts a sequence into 2·cp chunks, and gives rank r the rth from each end.
@@ -90,7 +91,9 @@ def _unpacked(
     bounds = torch.cat([bounds // split.cp.size, end])
     lengths = bounds.clamp(own.start, own.stop).diff()
     runs = Runs(len(lengths), len(own), hidden.device, lengths)
-    positions = _positions(index - runs.spread(bounds[:-1]), runs.spread(bounds.diff()), split.cp)
+    positions = positions_in_sequence(
+        index - runs.spread(bounds[:-1]), runs.spread(bounds.diff()), split.cp
+    )
     return runs, positions, positions < runs.spread(real.diff(append=real[-1:]))
 
 

@@ -5,8 +5,8 @@ have what both have, and is asked for the rest.
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -48,6 +48,7 @@ ONLY_IN_0_21 = {
     "enable_mhc_connections": False,
     "expert_gtp_weight_remat_size": 1,
     "gtp_weight_remat_size": 1,
+    "linear_cp_layout": "zigzag",
     "mhc_num_residual_streams": 1,
     "moe_paged_stash": False,
     "mtp_loss_early_backward": False,
@@ -65,6 +66,7 @@ _COUNTERS = {
         "_packed_sequence_stats_active"
     ),
 }
+_SPLIT_SIZES = "_mimo_bridge_split_sizes"
 _HAS_TRUE_INDEX = "_mpcl_has_true_index"
 _HAS_MOE_LOGGING = not BEFORE_0_21 or find_spec("megatron.core.transformer.moe.moe_logging")
 
@@ -111,6 +113,44 @@ def counters(bridge_state: Any) -> list[tuple[Any, str]]:
     found = [x for module, names in _COUNTERS.items() for x in _of_megatron_lm(module, names)]
     names = () if bridge_state is None else vars(bridge_state)
     return found + [(bridge_state, name) for name in names if name.startswith("_flops_")]
+
+
+def belongs_to_mimo(model: Any) -> bool:
+    """Whether it is a `MimoModel`'s language model, which only 0.21 marks."""
+    return hasattr(model, "mimo_input_projections")
+
+
+def splitting_bridge_message(x: Tensor, sizes: Sequence[int] | None) -> Tensor:
+    """`x`, marked with the rows that a bridge is to send to each peer, or of each sample."""
+    setattr(x, _SPLIT_SIZES, sizes)
+    return x
+
+
+def bridge_message_split(x: Tensor) -> Sequence[int] | None:
+    return getattr(x, _SPLIT_SIZES, None)
+
+
+@contextmanager
+def receiving_shapes(bridge: Any, change: Callable[[list[Any]], list[Any]]) -> Iterator[None]:
+    """`change` maps the shapes that a bridge is about to receive from its senders."""
+    exchange = _read(bridge, "_communicate_shapes")
+
+    def communicate_shapes(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        forward, backward = exchange(*args, **kwargs)
+        return change(forward) if forward else forward, backward
+
+    with patched(bridge, "_communicate_shapes", communicate_shapes):
+        yield
+
+
+def exchanging_colocated(mimo: Any, exchange: Callable[[Any], Any]) -> AbstractContextManager[None]:
+    """`exchange` maps the encoders' embeddings, by name, to those of the language model's rows."""
+    return replaced(mimo, "_apply_colocated_comms", exchange)
+
+
+def without_bridge_splits(mimo: Any) -> AbstractContextManager[None]:
+    """Under fan-in they are not used, and MimoModel refuses samples that differ in them."""
+    return replaced(mimo, "_attach_modality_split_sizes", lambda *_: None)
 
 
 def is_data_parallel(module: nn.Module) -> bool:

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 
 from mpcl.comm import all_sum, resolve
 from mpcl.integrations.megatron import private, settings, tape
+from mpcl.integrations.megatron.bridges import modules_of
 from mpcl.integrations.megatron.buckets import (
     own_gradients,
     prefetching,
     reducing_in_order,
     replicated_gradients,
 )
-from mpcl.integrations.megatron.groups import Groups, refuse_model_parallel_peers
-from mpcl.integrations.megatron.message import MegatronMessage
+from mpcl.integrations.megatron.groups import refuse_model_parallel_peers
 from mpcl.integrations.megatron.once import Once, Plan, run_with_plan
+from mpcl.integrations.megatron.padding import PaddingWatch
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
 from mpcl.losses.common.base import Loss
 from mpcl.step import (
@@ -34,6 +35,7 @@ from mpcl.step import (
     check_options,
     patched,
 )
+from mpcl.step.output import map_tensors
 from mpcl.validation import whole
 
 Results = list[dict[str, Tensor]]
@@ -86,6 +88,7 @@ def global_batch_schedule(
                 call.check(step)
             tapes = tape.Tapes(keywords["data_iterator"], step, splits=given * plan.splits)
             step.start(counts, tapes.has_data)
+            call.modules.meet(step, call.loss_scale)
 
             with plan.weighing(step, call.parts, given), call.in_step(step, tapes) as forward_step:
                 run = functools.partial(call.schedule, forward_step_func=forward_step)
@@ -93,9 +96,10 @@ def global_batch_schedule(
                 with (
                     torch.no_grad(),
                     patched(config, "no_sync_func", None),
-                    prefetching(call.parts),
+                    prefetching(call.modules.wrappers),
                 ):
                     run(num_microbatches=counts.first, forward_only=True)
+                call.check_padding(step)
 
                 step.compute_loss(call.loss_scale() if training else 1.0)
 
@@ -108,8 +112,10 @@ def global_batch_schedule(
                         call.prepare_backward(step)
                         run(num_microbatches=sum(counts), forward_only=False)
             if training:
+                if step.most.once:
+                    call.check_padding(step)
                 step.conclude()
-                step.check_gradients(replicated_gradients(call.parts, config))
+                step.check_gradients(replicated_gradients(call.modules.replicated, config))
                 plan.learn(step)
                 step.gradients = own_gradients(call.parts) if step.towers else None
         return [logged(step.value, step.stats) for _ in range(given * step.layout.runs_loss)]
@@ -134,14 +140,15 @@ class _Call:
         self._tower = functools.partial(plan.tower, given=given)
         self._keywords, self._training = keywords, training
         self._loop = TrainingLoop(keywords["forward_step_func"])
-        self._groups = Groups.of(keywords.get("pg_collection"), self.parts[0])
+        self.modules, self._padding = modules_of(self.parts, keywords), PaddingWatch(self.counts)
+        self._groups = self.modules.groups
         self._weighs_by_tokens = training and settings.weighs_by_tokens(self.config)
         self._tokens = 1
         self._factor: Tensor | float = 1.0
 
     def layout(self) -> Layout:
         config, groups, parts = self.config, self._groups, self.parts
-        wrapped = [part for part in parts if private.is_data_parallel(part)]
+        wrapped = self.modules.wrappers
         layout = Layout(
             parts=[part.module if part in wrapped else part for part in parts],  # type: ignore[misc]
             device=torch.empty(0, device=torch.cuda.current_device()).device,
@@ -169,15 +176,17 @@ class _Call:
             layout.outside_problem = "Megatron would not divide its gradient by the loss's factor"
         if settings.shards_parameters(wrapped):
             layout.stored, layout.outside_kinds = {}, ()
-        elif any(part.ddp_config.overlap_param_gather for part in wrapped):  # type: ignore[union-attr]
+        elif any(part.ddp_config.overlap_param_gather for part in wrapped):
             # Their new values arrive during the first forward.
             parameters = layout.named_parameters().items()
             layout.stored = {name: p for name, p in parameters if not p.requires_grad}
+        self.modules.adjust(layout)
         return layout
 
     def check(self, step: Step) -> None:
         keywords, groups = self._keywords, self._groups
         settings.refuse_unsupported(self.config, not self._training)
+        self.modules.check(step)
         if self.counts.once:
             settings.refuse_short_first_pass(self.config, self.counts, len(self.parts))
         if self._training:
@@ -188,6 +197,12 @@ class _Call:
             refuse_model_parallel_peers(step.objective.peers(), groups.dp)
         if self._weighs_by_tokens:
             self._tokens = keywords["seq_length"] * keywords["micro_batch_size"] // groups.cp.size()
+
+    def check_padding(self, step: Step) -> None:
+        with step.faults.recording():
+            self._padding.check(
+                resolve(self._groups.pp, step.objective.timeout), step.layout.device
+            )
 
     def schedule(self, **changes: Any) -> Any:
         """Megatron's own."""
@@ -200,26 +215,26 @@ class _Call:
             config = self.config if communicator is None else communicator.config
             if settings.swaps_messages(config):
                 stack.enter_context(patched(config, "batch_p2p_comm", False))
-            return schedule(**self._keywords | changes)
+            return self.modules.schedule(schedule)(**self._keywords | changes)
 
     @contextmanager
     def in_step(self, step: Step, tapes: tape.Tapes) -> Iterator[Callable[..., Any]]:
         """Yields the `forward_step_func` for both passes."""
-        message = MegatronMessage(self.config, self._groups, self._keywords, step.layout.device)
-        pp = self._groups.pp
+        modules, layout = self.modules, step.layout
+        message, depth = modules.message(layout.device), len(self.parts) * layout.stages
         stages = {
-            part: Stage(step, index, message, (len(self.parts) - index) * pp.size() - pp.rank() - 1)
+            part: Stage(step, index, message, depth - index * layout.stages - layout.stage - 1)
             for index, part in enumerate(self.parts)
         }
         received: dict[nn.Module, list[Tensor]] = {}
 
         def set_input_tensor(part: nn.Module, own: Any, tensors: list[Tensor | None]) -> None:
             """The schedule shows the previous stage's tensor to the model alone."""
-            received[part] = [x for x in tensors if x is not None]
+            received[part] = modules.received(tensors)
             if self.config.distribute_saved_activations and not step.has_loss:
                 # It would cut down the very tensor whose gradient a kept graph is to fill.
                 with torch.enable_grad():
-                    tensors = [None if x is None else x.clone() for x in tensors]
+                    tensors = map_tensors(Tensor.clone, tensors)
             own(tensors)
 
         def loss_func(value: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -240,10 +255,12 @@ class _Call:
                     )
                     if stage.feeds_loss:
                         turn.output = self._arguments(step, turn.output, to_arguments)
-            is_surrogate = stage.feeds_loss and step.has_loss
-            return turn.result * self._factor if is_surrogate else turn.result, loss_func
+                    modules.note_output(turn)
+            if not stage.feeds_loss:
+                return modules.sent(turn), loss_func
+            return turn.result * self._factor if step.has_loss else turn.result, loss_func
 
-        with ExitStack() as stack:
+        with modules.in_step(), self._padding.wrappers(self.parts), ExitStack() as stack:
             for part in self.parts:
                 own = get_attr_wrapped_model(part, "set_input_tensor")
                 watch = functools.partial(set_input_tensor, part, own)
@@ -263,7 +280,9 @@ class _Call:
         a mean over dp × cp.
         """
         self._factor = microbatches = sum(self.counts)
-        if self.config.calculate_per_token_loss and step.layout.runs_loss:
+        if self.config.calculate_per_token_loss and self.modules.are_apart:
+            self._factor = 1
+        elif self.config.calculate_per_token_loss and step.layout.runs_loss:
             dp, cp = self._groups.dp, self._groups.cp
             total = torch.full(
                 (1,), self._tokens * microbatches * cp.size(), device=step.layout.device
@@ -277,6 +296,7 @@ class _Call:
         is_replay = step.has_loss and not key.once
         with (
             tape.running_tower(self._tower(key)),
+            self._padding.microbatch(key),
             self._loop.not_counting() if is_replay else nullcontext(),
             # Routers log only a forward that builds a graph.
             private.not_logging_moe()

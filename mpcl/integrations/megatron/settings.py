@@ -45,6 +45,17 @@ _NO_KEPT_GRAPHS = (
 
 
 def refuse_unsupported(config: Any, forward_only: bool) -> None:
+    refuse_in_any_module(config, forward_only)
+    finalizes = forward_only or config.finalize_model_grads_func is not None
+    if config.calculate_per_token_loss and not finalizes:
+        raise ValueError(
+            "under calculate_per_token_loss only the schedule can normalise the gradients. "
+            "Set config.finalize_model_grads_func=finalize_model_grads."
+        )
+
+
+def refuse_in_any_module(config: Any, forward_only: bool) -> None:
+    """An encoder has a config of its own, which the schedule does not read."""
     private.require_fields(config)
     if config.cuda_graph_impl in ("local", "full_iteration"):
         raise ValueError(
@@ -61,12 +72,6 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
             'under fp8_recipe="delayed" each microbatch moves the scales, so the second pass would '
             'be quantised otherwise than the first. Set fp8_recipe="tensorwise", "blockwise" or '
             '"mxfp8", which keep no history.'
-        )
-    finalizes = forward_only or config.finalize_model_grads_func is not None
-    if config.calculate_per_token_loss and not finalizes:
-        raise ValueError(
-            "under calculate_per_token_loss only the schedule can normalise the gradients. "
-            "Set config.finalize_model_grads_func=finalize_model_grads."
         )
 
 

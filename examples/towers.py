@@ -12,7 +12,7 @@ from pathlib import Path
 import common
 import torch
 import torch.distributed as dist
-from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -36,6 +36,8 @@ from mpcl.integrations.megatron import (
     ContrastiveHead,
     clipping_together,
     global_batch_schedule,
+    load_tower,
+    save_tower,
     tower_groups,
 )
 from mpcl.train.data import DataConfig, Dataset, HashedWords
@@ -55,11 +57,11 @@ def parse_arguments():
         for axis in ("tp", "pp", "dp"):
             parser.add_argument(f"--{name}-{axis}", type=int, default=1)
         parser.add_argument(f"--{name}-rows", type=int, default=32, help="of a microbatch")
+        parser.add_argument(f"--{name}-lr", type=float, default=1e-3)
     parser.add_argument("--train-records", default="emoji", help="a table of docs/data.md")
     parser.add_argument("--valid-records", help="the same, held out")
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--lr", type=float, default=1e-3)
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--checkpoint", type=Path, help="a folder that all ranks share")
     parser.add_argument("--interval", type=int, default=100, help="the steps between checkpoints")
@@ -168,7 +170,7 @@ class Tower:
             config, DistributedDataParallelConfig(), self.stage, pg_collection=groups
         )
         self.optimizer = get_megatron_optimizer(
-            OptimizerConfig(lr=args.lr, clip_grad=1.0),
+            OptimizerConfig(lr=getattr(args, f"{name}_lr"), clip_grad=1.0),
             [self.model],
             use_gloo_process_groups=False,
             pg_collection=groups,
@@ -201,20 +203,17 @@ class Tower:
         )
 
     def state(self, is_loading=False):
-        """The prefix keeps the towers' tensors apart in one checkpoint."""
         metadata = {"dp_cp_group": self.groups.dp_cp}
-        model = self.stage.sharded_state_dict(f"{self.name}.", metadata=metadata)
+        model = self.stage.sharded_state_dict(metadata=metadata)
         optimizer = self.optimizer.sharded_state_dict(model, is_loading, metadata=metadata)
         return {"model": model, "optimizer": optimizer}
 
     def save(self, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        dist_checkpointing.save(self.state(), str(folder))
+        save_tower(self.state(), folder, self.name, self.groups)  # mpcl
 
     def load(self, folder):
-        state = dist_checkpointing.load(self.state(is_loading=True), str(folder))
-        model = {key.removeprefix(f"{self.name}."): x for key, x in state["model"].items()}
-        self.stage.load_state_dict(model)
+        state = load_tower(self.state(is_loading=True), folder, self.name, self.groups)  # mpcl
+        self.stage.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
 
 

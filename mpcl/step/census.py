@@ -64,7 +64,7 @@ def entry_of(
             "dtypes": [str(x.dtype).removeprefix("torch.") for x in tensors],
             "learns": any(x.requires_grad for x in tensors),
             # To tell copies of one rank's rows from other rows. The counts say where to cut.
-            "sample": (first if name == COUNTS else first[:1].flatten()[:_SAMPLE]).tolist(),
+            "sample": (first if name == COUNTS else _sample(first)).tolist(),
             "rounding": rounding(first) if first.is_floating_point() else 0,
         }
     for name, x in shared.items():
@@ -80,9 +80,13 @@ def entry_of(
 
 
 class Tower:
-    """The ranks that gave the same arguments: those of a tower's last stage."""
+    """The ranks that gave the same arguments: those of a tower's last stage.
 
-    def __init__(self, peers: Peers, entries: Mapping[int, Entry]) -> None:
+    Args:
+        twins: for each rank, the first that has always held the same rows. It is updated.
+    """
+
+    def __init__(self, peers: Peers, entries: Mapping[int, Entry], twins: dict[int, int]) -> None:
         self.entries, self.ranks = entries, list(entries)
         first = entries[self.ranks[0]]
         self.row_names, self.shared_names = list(first["rows"]), list(first["shared"])
@@ -101,7 +105,7 @@ class Tower:
                 "items on all of them, under one engine."
             )
         # For each data-parallel rank in turn, the ranks that hold its rows.
-        self.replicas = self._replicas(peers)
+        self.replicas = self._replicas(peers, twins)
 
     def blocks(self, name: str, column: int) -> list[Block]:
         found, start = [], 0
@@ -115,7 +119,7 @@ class Tower:
     def of_replicas(self, part: str, name: str) -> list[Entry]:
         return [self.entries[holders[0]][part][name] for holders in self.replicas]
 
-    def _replicas(self, peers: Peers) -> list[list[int]]:
+    def _replicas(self, peers: Peers, twins: dict[int, int]) -> list[list[int]]:
         size = self.place.replicas
         groups = defaultdict(list)
         for rank, entry in self.entries.items():
@@ -126,8 +130,8 @@ class Tower:
             for rank in ranks
         )
         # A frozen tower has no wrapper to say which ranks are its replicas.
-        if size is None or (size == 1 and not are_copies and not self.learned):
-            return [[rank] for rank in self.ranks]
+        if size is None or (size == 1 and not self.learned):
+            return self._by_their_rows(twins)
         if sorted(groups) != list(range(size)) or not are_copies:
             raise RankMismatchError(
                 f"{self.name} has a data-parallel size of {size}, but {peers.name(self.ranks)} "
@@ -135,19 +139,35 @@ class Tower:
                 ". Wrap each tower over a group of its own ranks, and have tensor- and "
                 "context-parallel peers return the same features."
             )
+        twins |= {rank: ranks[0] for ranks in groups.values() for rank in ranks}
         return [groups[replica] for replica in range(size)]
 
+    def _by_their_rows(self, twins: dict[int, int]) -> list[list[int]]:
+        """Tensor-parallel peers hold the same rows in every call, and come in equal numbers."""
+        groups: list[list[int]] = []
+        for rank, entry in self.entries.items():
+            for ranks in groups:
+                were_twins = twins.get(ranks[0]) == twins.get(rank)
+                if were_twins and _same_rows(self.entries[ranks[0]], entry):
+                    ranks.append(rank)
+                    break
+            else:
+                groups.append([rank])
+        if len(set(map(len, groups))) > 1:
+            groups = [[rank] for rank in self.ranks]
+        twins |= {rank: ranks[0] for ranks in groups for rank in ranks}
+        return groups
 
-def towers_of(peers: Peers, entries: Sequence[Entry | None]) -> list[Tower]:
+
+def towers_of(peers: Peers, entries: Sequence[Entry | None], twins: dict[int, int]) -> list[Tower]:
     by_names: dict[frozenset[str], dict[int, Entry]] = defaultdict(dict)
     for rank, entry in enumerate(entries):
         if entry is not None:
             by_names[frozenset([*entry["rows"], *entry["shared"]])][rank] = entry
-    towers = [Tower(peers, x) for x in by_names.values()]
+    towers = [Tower(peers, x, twins) for x in by_names.values()]
     givers = defaultdict(list)
     for tower in towers:
-        terms = [x for x in tower.others if x.startswith("microbatch_loss ")]
-        for name in (*tower.row_names, *tower.shared_names, *terms):
+        for name in (*tower.row_names, *tower.shared_names):
             givers[name].append(peers.name(tower.ranks))
     for name, ranks in givers.items():
         if len(ranks) > 1:
@@ -196,6 +216,12 @@ def shares(towers: Sequence[Tower], first: str, ranks: int) -> dict[str, list[ra
             )
         found[name] = [range(*x) for x in pairwise(own)]
     return found
+
+
+def _sample(x: Tensor) -> Tensor:
+    """A few numbers from each of a few rows, evenly spread."""
+    rows = x.detach()[:: max(len(x) // _SAMPLE, 1)]
+    return rows.reshape(len(rows), math.prod(x.shape[1:]))[:, :_SAMPLE].flatten()
 
 
 def _holds_tensors(items: Sequence[Any]) -> bool:

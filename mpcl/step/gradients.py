@@ -16,7 +16,7 @@ from mpcl.losses.common.call import Gradient, with_gradients
 from mpcl.step.census import Place
 from mpcl.step.faults import Faults
 from mpcl.step.local_value import LocalValue
-from mpcl.step.objective import Objective, given_names, refuse_other_parameters, rowless
+from mpcl.step.objective import Objective, refuse_other_parameters, rowless
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, map_tensors, tensors_of
 from mpcl.step.private import pytree
 from mpcl.step.replay import ReplayCheck
@@ -112,17 +112,13 @@ class GradientCache:
         """In place of `solve`, on every rank of every tower. It raises any rank's fault."""
         objective, arguments, self._scale = self._objective, None, place.loss_scale
 
-        def terms(zero: Tensor) -> tuple[Tensor, Mapping[str, Tensor]]:
-            return objective.with_microbatch_loss(zero, self._leaves), objective.terms.means
-
         with objective.evaluating() if self._scale is None else torch.enable_grad():
             with faults.recording():
                 if runs_loss and faults.error is None:
                     self._shared = {name: mean.value() for name, mean in self._means.items()}
                     arguments = objective.joined(self._leaves, self._shared)
-            names = given_names(self._leaves)
-            value = meeting.solve(arguments, place, objective.call, names, terms)
-            objective.terms.means = meeting.means
+            value = meeting.solve(arguments, place, objective.call, self._leaves, objective.terms)
+            objective.terms.means, self._reports = meeting.means, []
             with faults.recording():
                 self._backward(value)
 

@@ -26,8 +26,8 @@ from mpcl.step import private
 from mpcl.step.faults import Faults
 from mpcl.step.graph import leaves_behind
 from mpcl.step.loss_state import Advances
-from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, is_scalar, tensors_of
-from mpcl.step.terms import Terms, refuse_bare_announcements, total
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, given_names, is_scalar, tensors_of
+from mpcl.step.terms import Terms, refuse_bare_announcements
 from mpcl.step.towers import SeparateTowers
 from mpcl.step.whole_batch import WholeBatch
 from mpcl.validation import describe
@@ -233,16 +233,7 @@ class Objective:
 
     def stats(self, value: Tensor, reports: Iterable[Mapping[str, Any]]) -> dict[str, Tensor]:
         """The loss's own stats, and the terms' and reports' means over the whole batch."""
-        columns: dict[str, list[Any]] = {}
-        for report in reports:
-            for name, x in report.items():
-                columns.setdefault(name, []).append(x)
-        means = {}
-        if names := sorted(columns):
-            zero = value.new_zeros((), dtype=torch.promote_types(value.dtype, torch.float32))
-            pairs = [(total(columns[name], zero), zero + len(columns[name])) for name in names]
-            sums = self.terms.sum_over_ranks(torch.stack([torch.stack(pair) for pair in pairs]))
-            means = dict(zip(names, sums[:, 0] / sums[:, 1], strict=True))
+        means = {name: x for name, (x, _) in self.terms.reported(value, reports).items()}
         return {**getattr(self.spec or self.loss, "stats", {}), **self.terms.means, **means}
 
     @contextmanager
@@ -276,16 +267,6 @@ class Objective:
                 "Run one tower in each microbatch."
             )
         self.spec.check_names([*names, *later])
-
-
-def given_names(outputs: Sequence[Output]) -> list[str]:
-    """All that any of the microbatches gave."""
-    names = {str(name) for x in outputs for name, value in x.arguments.items() if value is not None}
-    names |= {f"{REPORT} {name}" for x in outputs for name in x.arguments.get(REPORT, ())}
-    for name, (term, _) in (item for x in outputs for item in x.terms().items()):
-        if name != MICROBATCH_LOSS or term is None:
-            names.add(f"{'the count of' if term is None else MICROBATCH_LOSS} {name}")
-    return sorted(names)
 
 
 def refuse_other_parameters(

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -92,6 +92,16 @@ class Output(NamedTuple):
 
     def without(self, names: Container[str | int]) -> "Output":
         return Output({name: x for name, x in self.arguments.items() if name not in names})
+
+
+def given_names(outputs: Sequence[Output]) -> list[str]:
+    """All that any of the microbatches gave."""
+    names = {str(name) for x in outputs for name, value in x.arguments.items() if value is not None}
+    names |= {f"{REPORT} {name}" for x in outputs for name in x.arguments.get(REPORT, ())}
+    for name, (term, _) in (item for x in outputs for item in x.terms().items()):
+        if name != MICROBATCH_LOSS or term is None:
+            names.add(f"{'the count of' if term is None else MICROBATCH_LOSS} {name}")
+    return sorted(names)
 
 
 def map_leaves(function: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:

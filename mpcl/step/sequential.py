@@ -28,10 +28,15 @@ _OTHER_MODULES = (
     "have no rows. Zero the gradients before you go on."
 )
 _NO_GRAPH = "no output of the model needs a gradient. Unfreeze the parameters that are to learn."
+_UNEVEN_SEAM = (
+    "the step goes without `once`, since a term's count is not announced, and then every rank of a "
+    "sharded model needs equally many `chunks`. Announce the count, as (None, count), or add "
+    "chunks with no rows."
+)
 _LATE_TERM = (
     "a microbatch of `once` gave a term of microbatch_loss that the first one lacked, too late for "
-    "its count to be known. Return it from all of them, as (0, 0) where there is nothing to add. "
-    "No optimizer step was taken: zero the gradients, and call again."
+    "its count to be known. Return it from all of them, with a count of 0 where there is nothing "
+    "to add. No optimizer step was taken: zero the gradients, and call again."
 )
 
 
@@ -124,6 +129,8 @@ def run_step(
     try:
         with step:
             step.start(given.counts)
+            if given.seam is not None and engine.forward_communicates:
+                _check_seam(step, given.seam)
             step.checks.strays.ignore(given.leaves())
             with engine.running(step):
                 for key in step.forward_order():
@@ -162,7 +169,13 @@ def run_step(
         surrogate = None
     else:
         return step
-    return run_step(engine, loss, given.every(), (), outputs, weight=weight, **options)
+    return run_step(engine, loss, *given.parts(), outputs, weight=weight, **options)
+
+
+def _check_seam(step: Step, seam: int) -> None:
+    """Padding comes last, so before it the ranks would run different towers."""
+    if step.meet(seam=seam)["seam"].varies:
+        step.refuse(RankMismatchError(_UNEVEN_SEAM))
 
 
 def _conclude(engine: Engine, step: Step, has_graph: bool) -> None:
@@ -223,12 +236,14 @@ class _Chunks:
                     "chunks is empty. Every rank passes at least one chunk, which may have no "
                     "rows; if an iterator ended early, give every rank the same number of batches."
                 )
-        if step.checks.histories[0].has_unknown_counts:
-            self._first, self._once = self.every(), []
+        # Where the chunks of `once` begin, if they have joined the others.
+        self.seam = len(self._first) if step.checks.histories[0].has_unknown_counts else None
+        if self.seam is not None:
+            self._first, self._once = self._first + self._once, []
         self.counts = Counts(len(self._first), len(self._once))
 
-    def every(self) -> list[Any]:
-        return self._first + self._once
+    def parts(self) -> tuple[list[Any], list[Any]]:
+        return self._first, self._once
 
     def leaves(self) -> list[Tensor]:
         """Inputs that take a gradient, which is each rank's own."""

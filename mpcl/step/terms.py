@@ -4,7 +4,7 @@ A microbatch of `once` runs backward before the later ones have been counted. So
 microbatches announce its count, as `(None, count)`, or the step must go without `once`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import Opening, Peers, all_sum
-from mpcl.step.output import MICROBATCH_LOSS, Output
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output
 
 Pairs = list[tuple[Any, Any]]
+# By name, a mean and the count that it is over.
+Means = dict[str, tuple[Tensor, Tensor]]
 
 
 class UnknownCounts(Exception):
@@ -38,6 +40,7 @@ class Terms:
         # Each named term's value, and whether each announced count was wrong.
         self.means: dict[str, Tensor] = {}
         self.miscounted: dict[str, Tensor] = {}
+        self.with_graphs: Means = {}
 
     def announce(self, outputs: Sequence[Output], device: torch.device | None) -> None:
         """Before the first microbatch of `once`. All ranks call it."""
@@ -82,12 +85,31 @@ class Terms:
                 raise
         totals, counts = self.sum_over_ranks(shared)
         means = (totals + self._weight() * (own[0] - own[0].detach())) / _nonzero(counts)
-        for name, mean, count in zip(columns, means.detach(), counts, strict=True):
+        for name, mean, count in zip(columns, means, counts, strict=True):
+            self.with_graphs[name] = mean, count
             if name != MICROBATCH_LOSS:
-                self.means[name] = mean
+                self.means[name] = mean.detach()
             if name in self._announced:
                 self.miscounted[name] = ~count.isclose(self._announced[name].to(count))
         return value + means.sum()
+
+    def reported(self, like: Tensor, reports: Iterable[Mapping[str, Any]]) -> Means:
+        """Over all microbatches and ranks, which all call it."""
+        columns: dict[str, list[Any]] = {}
+        for report in reports:
+            for name, x in report.items():
+                columns.setdefault(name, []).append(x)
+        if not (names := sorted(columns)):
+            return {}
+        zero = like.new_zeros((), dtype=torch.promote_types(like.dtype, torch.float32))
+        pairs = [(total(columns[name], zero), zero + len(columns[name])) for name in names]
+        sums = self.sum_over_ranks(torch.stack([torch.stack(pair) for pair in pairs]))
+        return {name: (x / count, count) for name, (x, count) in zip(names, sums, strict=True)}
+
+    def of_tower(self, outputs: Sequence[Output], zero: Tensor) -> tuple[Means, Means]:
+        """The terms and the reports."""
+        self.add(zero, outputs, has_met=True)
+        return self.with_graphs, self.reported(zero, (x.arguments.get(REPORT, {}) for x in outputs))
 
     def sum_over_ranks(self, x: Tensor) -> Tensor:
         for peers in self._axes():
@@ -116,7 +138,7 @@ def refuse_bare_announcements(outputs: Sequence[Output]) -> None:
         if all(term is None for term, _ in pairs):
             raise ValueError(
                 f"no microbatch gave a sum for {name}. Return (None, count) only to announce the "
-                "count of a microbatch of `once`, and (0, 0) where there is nothing to add."
+                "count of a microbatch of `once`, and a count of 0 where there is nothing to add."
             )
 
 

@@ -1,8 +1,10 @@
 """Towers that run side by side on different ranks, and meet only at the loss."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,7 +31,9 @@ from mpcl.step import private
 from mpcl.step.census import Place, Tower, columns_of, entry_of, shares, towers_of
 from mpcl.step.faults import Faults
 from mpcl.step.graph import leaves_behind
+from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, given_names
 from mpcl.step.patch import patched
+from mpcl.step.terms import Means, Terms
 from mpcl.step.whole_batch import WholeBatch
 from mpcl.validation import describe
 
@@ -71,6 +75,7 @@ class SeparateTowers(nn.Module):
         self.loss, self._group = loss, lambda: group
         # How many ranks this rank's tower has, as of the last step.
         self.tower_size: int | None = None
+        self.twins: dict[int, int] = {}  # see `Tower`
 
     @property
     def spec(self) -> Loss:
@@ -87,13 +92,23 @@ class SeparateTowers(nn.Module):
         return resolve(group, self.spec.options["timeout"])
 
     def forward(self, **arguments: Any) -> Tensor:
-        """The loss of all ranks' arguments, outside a step. Each rank gives rows of its own."""
+        """The loss of all ranks' arguments, outside a step.
+
+        Ranks that have given the same rows in every call and step count once, as
+        tensor-parallel peers.
+        """
         given = {name: x for name, x in arguments.items() if x is not None}
         devices = [x.device for x in given.values() if isinstance(x, Tensor)]
         device = max(devices, key=lambda x: x.type != "cpu", default=torch.device("cpu"))
         place = Place(loss_scale=1.0 if torch.is_grad_enabled() else None)
-        meeting = Meeting(self, Faults(device))
-        return meeting.solve(given or None, place, self._call)
+        faults, output = Faults(device), Output({})
+        with faults.recording():
+            output = Output.of(given, self.spec)
+        rows = {name: x for name, x in given.items() if name not in (MICROBATCH_LOSS, REPORT)}
+        meeting, terms = Meeting(self, faults), Terms(lambda: [Peers()], averages=True)
+        value = meeting.solve(rows or None, place, self._call, [output], terms)
+        self.spec.stats = self.spec.stats | meeting.means
+        return value
 
     def _call(self, arguments: Mapping[str, Any]) -> Tensor:
         args, keywords = self.spec.bind(arguments)
@@ -117,6 +132,11 @@ class SeparateTowers(nn.Module):
             opening.numbers["square"] = norm.detach().double().reshape(()) ** 2 / self.tower_size
         dtype = torch.promote_types(norm.dtype, torch.float32)
         return norm.new_tensor(math.sqrt(sum(opening.table["square"])), dtype=dtype)
+
+    def refuse_norm(self, problem: str) -> None:
+        """For adapters, in place of `total_norm`: it raises on the other towers too."""
+        with Opening("total_norm", self.peers()):
+            raise ValueError(problem)
 
     @contextmanager
     def replacing_norm(self, owner: Any, name: str, scale: float = 1.0) -> Iterator[None]:
@@ -150,7 +170,7 @@ class Meeting:
         self._is_built_in = not isinstance(self._spec, WholeBatch)
         # Whether an error has reached all the towers, and whether any of them learns.
         self.has_raised = self.learns = False
-        # The other towers' terms of `microbatch_loss`, and this one's.
+        # The named terms and the reports of all towers.
         self.means: dict[str, Tensor] = {}
 
     def check_ranks(self, axes: Sequence[Peers]) -> None:
@@ -175,8 +195,8 @@ class Meeting:
         arguments: Mapping[str, Any] | None,
         place: Place,
         call: Callable[[dict[str, Any]], Tensor],
-        others: Sequence[str] = (),
-        terms: Callable[[Tensor], tuple[Tensor, Mapping[str, Tensor]]] | None = None,
+        outputs: Sequence[Output],
+        terms: Terms,
     ) -> Tensor:
         """The whole loss, whose backward gives `arguments` what their engine should average.
 
@@ -185,8 +205,8 @@ class Meeting:
         Args:
             arguments: None on a stage before the last.
             call: takes this rank's share of all the loss's arguments.
-            others: the names of what else the tower returned.
-            terms: adds this tower's own terms to a zero, and names their values.
+            outputs: its microbatches', for their terms and reports.
+            terms: sums those over the ranks that `place` knows of.
         """
         faults, peers, entry = self._faults, self.peers, None
         rowless = {*self._spec.shared, *self._spec.constant}
@@ -195,23 +215,23 @@ class Meeting:
             if arguments is not None and faults.error is None:
                 rows = {name: x for name, x in given.items() if name not in rowless}
                 shared = {name: x for name, x in given.items() if name in rowless}
-                entry = entry_of(place, rows, shared, others)
+                entry = entry_of(place, rows, shared, given_names(outputs))
         self.meet()
         entries = gather_objects(peers, entry, self._device)
         with faults.recording():
-            towers = towers_of(peers, entries)
+            towers = towers_of(peers, entries, self.towers.twins)
             self.learns = any(x.learned for x in towers)
             deals = self._deals(towers, given)
         self.meet()
         own = next((x for x in towers if peers.rank in x.ranks), None)
-        added = torch.zeros((), dtype=torch.float64, device=self._device)
-        means: Mapping[str, Tensor] = {}
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        means: tuple[Means, Means] = {}, {}
         if own and self.towers.tower_size:  # its engine may not know of tensor parallelism
             self.towers.tower_size = max(self.towers.tower_size, len(own.ranks))
         deal_rows(peers, deals)
         with faults.recording():
-            if terms and own:
-                added, means = terms(added)
+            if own:
+                means = terms.of_tower(outputs, zero)
             shared = {name: self._shared(x, name) for x in towers for name in x.shared_names}
             joined = self._spec.merge(self._received(towers, deals)) | shared
         self.meet()
@@ -219,29 +239,25 @@ class Meeting:
         # Half-precision features get gradients as large as in an ordinary step.
         scale = max((x.place.loss_scale or 1) * len(x.replicas) for x in towers)
         learned = [name for x in towers for name in x.shared_names if name in x.learned]
-        named = [name.split(" ", 1) for x in towers for name in x.others]
-        names = [name[1] for name in named if name[0] == "microbatch_loss" and name[1:]]
         with faults.recording():
             value = self._backward(call, joined, scale, deals, shared)
-            speaks = own is not None and peers.rank == own.ranks[0]
-            numbers = [shared[name].grad for name in learned]
-            numbers += [means.get(name) if speaks else None for name in names]
-            numbers += [added if speaks else None, value / peers.size]
-            zero = added.new_zeros(())
+            numbers = [*(shared[name].grad for name in learned), value / peers.size]
             sums = torch.stack([zero if x is None else x.to(zero).reshape(()) for x in numbers])
         self.meet()
         return_gradients(peers, deals)
-        *totals, of_terms, mean = all_sum(peers, sums.detach())
+        *totals, mean = all_sum(peers, sums.detach())
         # Only a function can give the ranks different values, by being random.
-        value = (value if self._is_built_in else mean).add(of_terms).to(value.dtype)
-        self.means = {n: x.to(value) for n, x in zip(names, totals[len(learned) :], strict=True)}
+        value = value if self._is_built_in else mean.to(value.dtype)
+        added = zero
+        if any(name in (MICROBATCH_LOSS, REPORT) for x in towers for name in x.others):
+            value, added = self._with_terms(value, means, own)
         if own is None or not torch.is_grad_enabled():
             return value
 
         # An engine averages over its replicas, each of which holds a share of a mean.
         replicas = len(own.replicas)
         factor = (1 if self._spec.options["grad_reduction"] == "sum" else replicas) / scale
-        pairs = [(given.get(n), x / replicas) for n, x in zip(learned, totals, strict=False)]
+        pairs = [(given.get(n), x / replicas) for n, x in zip(learned, totals, strict=True)]
         for name in (name for name in own.row_names if name in own.learned):
             columns = enumerate(columns_of(name, given[name]))
             pairs += [(x, deals[name, column].own_gradient()) for column, x in columns]
@@ -251,6 +267,32 @@ class Meeting:
             if isinstance(x, Tensor) and x.requires_grad
         ]
         return with_gradients(value, gradients) + (added - added.detach()).to(value)
+
+    def _with_terms(
+        self, value: Tensor, means: tuple[Means, Means], own: Tower | None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss with all towers' terms, and what gives this rank's their gradient."""
+        known = (own.place.replicas or 1) if own else 1  # the replicas that `means` are over
+        speaks = own is not None and any(self.peers.rank == ranks[0] for ranks in own.replicas)
+        said = [
+            [kind, name, float(x.detach() * count) / known, float(count.detach()) / known]
+            for kind, found in enumerate(means if speaks else ())
+            for name, (x, count) in found.items()
+        ]
+        sums: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
+        counts: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
+        for kind, name, x, count in chain(*gather_objects(self.peers, said, self._device)):
+            sums[kind][name] += x
+            counts[kind][name] += count
+        terms, reports = (
+            {name: value.new_tensor(x / (count[name] or 1)) for name, x in found.items()}
+            for found, count in zip(sums, counts, strict=True)
+        )
+        self.means = {name: x for name, x in terms.items() if name != MICROBATCH_LOSS} | reports
+        averages = own is not None and self._spec.options["grad_reduction"] != "sum"
+        factor = len(own.replicas) / known if own and averages else 1
+        shares = (x * count.detach() / (counts[0][n] or 1) for n, (x, count) in means[0].items())
+        return value + sum(terms.values()), factor * sum(shares, value.new_zeros(()))
 
     def share_overflow(self, gradients: Sequence[Tensor]) -> bool:
         """The last contact. If any gradient is not finite, none stays so, as in one model."""

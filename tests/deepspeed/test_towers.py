@@ -5,7 +5,13 @@ import pytest
 import torch
 
 import mpcl
-from mpcl.integrations.deepspeed import TowerMpu, cached_backward, clipping_together
+from mpcl.integrations.deepspeed import (
+    TowerMpu,
+    cached_backward,
+    clipping_together,
+    load_tower,
+    save_tower,
+)
 from tests.deepspeed.engines import allow_fp16, initialize, is_unchanged, weights
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import failing
@@ -14,7 +20,7 @@ from tests.step.separate import CLIP_NORM, Job
 SPLITS = [[[2, 1, 1], [3]], [[2], [1, 4]]]
 
 
-def test_towers_train_as_one_model_and_share_faults_and_overflows():
+def test_towers_train_as_one_model_and_share_faults_and_overflows(tmp_path):
     def work(rank):
         deepspeed.init_distributed("gloo")
         allow_fp16()
@@ -33,8 +39,16 @@ def test_towers_train_as_one_model_and_share_faults_and_overflows():
             assert job.index == mpu.tower
             engine = initialize(job.tower.float(), stages[job.index], zero, mpu, **settings)
             job.check(take_step, lambda engine=engine: weights(engine), 1e-4)
+            folder, name, saved = tmp_path / str(stages), f"tower {job.index}", weights(engine)
+            assert load_tower(engine, folder, name) == (None, None)
+            with pytest.raises(ValueError, match="Use save_tower"):
+                engine.save_checkpoint(folder)
+            save_tower(engine, folder, name)
+            engine = initialize(Job(SPLITS).tower.float(), stages[job.index], zero, mpu, **settings)
+            load_tower(engine, folder, name)
+            assert is_unchanged(engine, saved) and engine.global_steps == 2
             if stages[0] < 3:
-                with failing(job.tower.layers, 3, rank == 3), pytest.raises(OSError):
+                with failing(engine.module.layers, 3, rank == 3), pytest.raises(OSError):
                     take_step(job.chunks(), keep=0)
 
             job, half = Job(SPLITS), {"fp16": {"enabled": True, "initial_scale_power": 4}}

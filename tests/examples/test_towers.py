@@ -21,7 +21,7 @@ def test_a_checkpoint_resumes_in_another_layout_with_the_same_losses_and_recall(
 
     def work(_, options):
         sys.argv = ["towers.py", "--batch=64", "--steps=3", "--interval=1", *options.split()]
-        sys.argv.append(f"--checkpoint={tmp_path}")
+        sys.argv += ["--text-lr=0.02", f"--checkpoint={tmp_path}"]
         with example.common.on_this_hardware(), contextlib.redirect_stdout(io.StringIO()) as text:
             example.main(example.parse_arguments())
         return text.getvalue()

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -165,6 +167,12 @@ def test_the_towers_train_as_one_model_and_share_faults_and_overflows(layouts, r
         tensor_parallel.model_parallel_cuda_manual_seed(
             seed, tp_rank=groups.tp.rank(), ep_rank=0, etp_rank=0
         )
+        config, stage = Setup(**layouts[name]).transformer_config(), groups.pp.rank()
+        ends = stage == 0, stage == groups.pp.size() - 1
+        options = {"share_embeddings_and_output_weights": True, "pg_collection": groups}
+        captioner = GPTModel(config, get_gpt_layer_local_spec(), 8, LENGTH, *ends, **options)
+        assert captioner.shared_embedding_or_output_weight().any()  # the first stage's has come
+
         last = dist.get_world_size() - 1
         for dtype, tolerance, options in (
             (torch.float64, 1e-10, {"keep": 0}),

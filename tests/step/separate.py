@@ -1,6 +1,7 @@
 """Towers on separate ranks under any engine without a pipeline, and one process beside them."""
 
 import copy
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -68,12 +69,12 @@ class Job:
 
     def one_process(self, step):
         """Takes a clipped step of SGD. Returns the loss, the terms and the norm."""
-        arguments, terms = {}, {}
+        arguments, pairs = {}, defaultdict(list)
         for index, twin in enumerate(self.twins):
             arguments |= twin(*self.inputs(index, step))
-            terms |= {
-                n: x / count for n, (x, count) in arguments.pop("microbatch_loss", {}).items()
-            }
+            for name, pair in arguments.pop("microbatch_loss", {}).items():
+                pairs[name].append(pair)
+        terms = {name: sum(x for x, _ in xs) / sum(n for _, n in xs) for name, xs in pairs.items()}
         value = self.dense(**arguments) + sum(terms.values())
         self.twins.zero_grad()
         value.backward()

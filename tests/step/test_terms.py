@@ -77,6 +77,10 @@ def test_terms_are_means_over_the_whole_batch_also_under_once(name):
             check(WithOnce, captioner(announces, calls), chunks, loss, dense)
             assert counted[1] == {"texts": 4, "images": images}
             assert loss.stats.keys() == {"caption", "spread"}
+        if name in ("FSDP2", "ZeRO 3"):
+            first, once = chunks_of(rank)
+            with pytest.raises(mpcl.RankMismatchError, match="equally many `chunks`"):
+                ENGINES[name](captioner()).step(loss, first + first[:rank], once=once)
 
     run_ranks(2, work)
 

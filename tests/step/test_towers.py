@@ -50,11 +50,12 @@ def train(job, loss, wrappers=(ddp, fsdp2), **options):
 
 
 def test_towers_under_their_own_engines_train_as_one_model():
-    def with_term(gives, name):
-        def term(x, rows):
-            return x[rows % 3 > 0].square().sum(), (rows % 3 > 0).sum()
+    def with_terms(gives, name, skips):
+        def terms(x, rows):
+            counted = rows % skips > 0
+            return dict.fromkeys([name, "of both"], (x[counted].square().sum(), counted.sum()))
 
-        return lambda x, rows, s: gives(x, rows, s) | {"microbatch_loss": {name: term(x, rows)}}
+        return lambda x, rows, s: gives(x, rows, s) | {"microbatch_loss": terms(x, rows)}
 
     def queries(x, rows, scale):
         return {"queries": x, "query_ids": rows % 5}
@@ -71,11 +72,11 @@ def test_towers_under_their_own_engines_train_as_one_model():
         logits = logit_scale * image_features @ (text_features - text_features.mean(0)).T
         return F.cross_entropy(logits, torch.arange(len(logits)))
 
-    def work(_):
-        terms = with_term(images, "masked"), with_term(texts, "caption")
+    def work(rank):
+        terms = with_terms(images, "masked", 2), with_terms(texts, "caption", 3)
         train(Job(SPLITS, terms), mpcl.ClipLoss(), keep=0)
         train(Job(SPLITS), mpcl.ClipLoss(exchange="ring"), (fsdp2, ddp))
-        train(Job(SPLITS, frozen=[1]), mpcl.ClipLoss(), (ddp, unwrapped), keep=1)
+        train(Job(SPLITS, terms, frozen=[1]), mpcl.ClipLoss(), (ddp, unwrapped), keep=1)
         train(Job(SPLITS, (queries, passages), reference.retrieval_loss), mpcl.RetrievalLoss())
         train(Job(SPLITS, dense=own_loss), mpcl.whole_batch(own_loss))
 
@@ -93,9 +94,26 @@ def test_towers_under_their_own_engines_train_as_one_model():
         train(job, mpcl.RetrievalLoss(), (unwrapped, ddp, fsdp2))
 
         # Outside a step, as in an evaluation.
-        job = Job([[[4], [0], [3]], [[2], [5]]])
-        value = mpcl.SeparateTowers(mpcl.ClipLoss())(**ddp(job)(*job.chunks()[0]))
-        assert_equal(value, job.one_process(0)[0], 1e-10)
+        job, towers = (
+            Job([[[4], [0], [3]], [[2], [5]]], terms),
+            mpcl.SeparateTowers(mpcl.ClipLoss()),
+        )
+        model, twin = ddp(job), job.twins[job.index]
+        value = towers(**model(*job.chunks()[0]), report={"rank": rank})
+        value.backward()
+        expected, _, norm = job.one_process(0)
+        assert_equal(value, expected, 1e-10)
+        assert towers.stats["rank"] == 2
+        found = job.tower.layers[0].weight.grad * CLIP_NORM / (norm + 1e-6)
+        assert_equal(found, twin.layers[0].weight.grad, 1e-10)
+
+        # Equal rows are those of tensor-parallel peers, unless the ranks have ever differed.
+        job, towers = Job(SPLITS), mpcl.SeparateTowers(mpcl.RetrievalLoss())
+        x = job.inputs(0, 0)[0][:6].double()
+        own = {"queries": x[:3], "logit_scale": 2} if rank < 3 else {"passages": x[3:]}
+        assert_equal(towers(**own), reference.retrieval_loss(x[:3], x[3:], 2), 1e-10)
+        towers(**own if rank < 3 else {"passages": rank * x[3:]})
+        assert_equal(towers(**own), reference.retrieval_loss(x[:3], x[3:].repeat(2, 1), 2), 1e-10)
 
     run_ranks(5, work)
 

@@ -2,7 +2,10 @@
 
 import math
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +20,8 @@ from mpcl.integrations.deepspeed.engine import loss_scale
 from mpcl.step.output import tensors_of
 from mpcl.step.towers import SeparateTowers
 from mpcl.validation import whole
+
+_is_saving = ContextVar("mpcl_is_saving_tower", default=False)
 
 
 class TowerMpu:
@@ -73,11 +78,52 @@ def clipping_together(
 ) -> AbstractContextManager[None]:
     """In this block `engine.step()` clips by the norm of all towers' gradients."""
     if not engine.zero_optimization() or isinstance(engine.optimizer, BF16_Optimizer):
-        raise ValueError(
+        towers.refuse_norm(
             "clipping_together needs ZeRO's own optimizer, which stage 0 lacks, as does stage 1 "
             'with bfloat16 and float32 sums. Set "zero_optimization": {"stage": 2}.'
         )
     return towers.replacing_norm(engine.optimizer, private.norm_method(engine), loss_scale(engine))
+
+
+def save_tower(engine: DeepSpeedEngine, folder: str | Path, name: str, **options: Any) -> None:
+    """`engine.save_checkpoint`, into a subfolder with this tower's `name`. All ranks call it."""
+    token = _is_saving.set(True)
+    try:
+        engine.save_checkpoint(str(Path(folder, name)), **options)
+    finally:
+        _is_saving.reset(token)
+
+
+def load_tower(
+    engine: DeepSpeedEngine, folder: str | Path, name: str, tag: str | None = None, **options: Any
+) -> tuple[str | None, dict[str, Any] | None]:
+    """`engine.load_checkpoint` of what `save_tower` has written, by default the latest."""
+    if tag is None:
+        # Only rank 0 writes the file, once every tower has saved.
+        if (latest := next(Path(folder).glob("*/latest"), None)) is None:
+            return None, None
+        tag = latest.read_text().strip()
+    if not Path(folder, name, tag).is_dir():
+        raise FileNotFoundError(f"{folder} has no checkpoint {tag} of a tower named {name!r}.")
+    return engine.load_checkpoint(str(Path(folder, name)), tag, **options)
+
+
+def refuse_plain_saves(engine: DeepSpeedEngine) -> None:
+    """All towers' files have the same names, and only rank 0's folder would get a `latest`."""
+    if getattr(engine, "mpcl_is_tower", False):
+        return
+    save = engine.save_checkpoint
+
+    def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        if not _is_saving.get():
+            raise ValueError(
+                "separate towers would overwrite each other's checkpoints, or not find them again. "
+                "Use save_tower(engine, folder, name) and load_tower, from "
+                "mpcl.integrations.deepspeed."
+            )
+        return save(*args, **kwargs)
+
+    engine.save_checkpoint, engine.mpcl_is_tower = save_checkpoint, True
 
 
 def own_gradients(engine: DeepSpeedEngine) -> list[Tensor]:

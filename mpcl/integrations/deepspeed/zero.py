@@ -24,7 +24,12 @@ from mpcl.integrations.deepspeed.reduction import (
     drop_gradients,
     fill_missing_gradients,
 )
-from mpcl.integrations.deepspeed.towers import as_tower, force_overflow, own_gradients
+from mpcl.integrations.deepspeed.towers import (
+    as_tower,
+    force_overflow,
+    own_gradients,
+    refuse_plain_saves,
+)
 from mpcl.step import Keep, Key, LossLike, Outputs, ReplayTolerance, Step, patched
 from mpcl.step.private import own_parameters
 from mpcl.step.sequential import Engine, run_step
@@ -136,6 +141,7 @@ class Zero(Engine):
             self._reduction.learn_order()
         if step.towers:
             step.gradients = own_gradients(self.engine)
+            refuse_plain_saves(self.engine)
         is_reduced = self._has_reduced and self.engine.enable_backward_allreduce
         is_reduced &= not self.engine.inside_no_sync_ctxt
         return replicated_gradients(self.engine) if step.checks.audits and is_reduced else {}

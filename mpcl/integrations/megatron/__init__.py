@@ -11,7 +11,12 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.rebind import install
     from mpcl.integrations.megatron.schedule import global_batch_schedule
     from mpcl.integrations.megatron.tape import runs_tower
-    from mpcl.integrations.megatron.towers import clipping_together, tower_groups
+    from mpcl.integrations.megatron.towers import (
+        clipping_together,
+        load_tower,
+        save_tower,
+        tower_groups,
+    )
     from mpcl.integrations.packing import TowerPacking
 
 __all__ = [
@@ -22,8 +27,10 @@ __all__ = [
     "cpu_mode",
     "global_batch_schedule",
     "install",
+    "load_tower",
     "microbatch_loss_func",
     "mixed_dtype_optimizer",
     "runs_tower",
+    "save_tower",
     "tower_groups",
 ]

@@ -3,10 +3,16 @@
 import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace, merge
+from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject
+from megatron.core.dist_checkpointing.utils import extract_nonpersistent, extract_sharded_base
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from mpcl.integrations.megatron import private
@@ -46,10 +52,16 @@ def tower_groups(**towers: Mapping[str, int]) -> tuple[str, ProcessGroupCollecti
     counts = list(map(math.prod, shapes.values()))
     ranks = torch.arange(total, device="cpu").split(counts)
     grids = {name: x.view(shapes[name]) for name, x in zip(shapes, ranks, strict=True)}
-    groups: dict[str, Any] = {"embd": None, "pos_embd": None}  # an embedder ties no output layer
+    members = {
+        names: [x for grid in grids.values() for x in _along(grid, span.split())]
+        for span, names in _SPANS.items()
+    }
+    # A tied output layer, as a captioner's, is kept equal to the first stage's embedding.
+    members["embd"] = [sorted({stages[0], stages[-1]}) for stages in members["pp"]]
+    members["pos_embd"] = [stages[:1] for stages in members["pp"]]
+    groups: dict[str, Any] = {}
     made: dict[str, Any] = {}
-    for span, names in _SPANS.items():
-        lists = [x for grid in grids.values() for x in _along(grid, span.split())]
+    for names, lists in members.items():
         if repr(lists) not in made:
             made[repr(lists)], _ = dist.new_subgroups_by_enumeration(lists)
         groups |= dict.fromkeys(names.split(), made[repr(lists)])
@@ -65,10 +77,41 @@ def clipping_together(optimizer: Any, towers: SeparateTowers) -> AbstractContext
         optimizer: what `get_megatron_optimizer` returned.
     """
     if not hasattr(optimizer, "chained_optimizers"):
-        raise ValueError(
+        towers.refuse_norm(
             f"optimizer must come from get_megatron_optimizer; got {type(optimizer).__name__}."
         )
     return towers.replacing_norm(optimizer, "get_grad_norm")
+
+
+def save_tower(
+    state: dict[str, Any], folder: str | Path, name: str, groups: ProcessGroupCollection
+) -> None:
+    """`dist_checkpointing.save` for all towers together, each with a sharded state dict of its own.
+
+    `name` and `groups` are what `tower_groups` gave.
+    """
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    dist_checkpointing.save(_apart(state, name, groups), str(folder))
+
+
+def load_tower(
+    state: dict[str, Any], folder: str | Path, name: str, groups: ProcessGroupCollection
+) -> dict[str, Any]:
+    """`dist_checkpointing.load` of what `save_tower` has written, in any layout."""
+    loaded = dist_checkpointing.load(_apart(state, name, groups), str(folder))
+    return merge(merge(loaded["common"], loaded.get("local", {})), loaded.get("sharded", {}))
+
+
+def _apart(state: dict[str, Any], name: str, groups: ProcessGroupCollection) -> dict[str, Any]:
+    """Megatron would take what is not sharded, such as the learning rates, from rank 0 alone."""
+    local, rest = extract_nonpersistent(state)
+    sharded, common = extract_sharded_base(rest)
+    one = ShardedObject("common", common, (1,), (0,), replica_id=groups.intra_dist_opt.rank())
+    parts = {"local": local, "sharded": sharded, "common": one}
+    dict_list_map_inplace(
+        lambda x: replace(x, key=f"{name}.{x.key}") if isinstance(x, ShardedBase) else x, parts
+    )
+    return parts
 
 
 def _along(grid: torch.Tensor, axes: list[str]) -> list[list[int]]:

@@ -52,7 +52,15 @@ def test_evaluation_between_steps_with_other_shapes_and_a_monitor(tmp_path):
         engine, loss = pipeline(2, loss=PipelineLoss(inner), csv_monitor=monitor)
         check_train(engine, loss)
         before, batch = weights(engine), Batch([[5, 5], [4, 4]], dtype=torch.float32)
-        value = loss.eval_batch(engine, pairs(engine, batch), num_micro_batches=2)
+        value, features = loss.eval_batch(
+            engine, pairs(engine, batch), num_micro_batches=2, return_features=True
+        )
+        assert len(features) == 2 * engine.is_last_stage()
+        (model := Towers().eval()).load_state_dict(before)
+        chunks = batch.chunks(engine.grid.get_data_parallel_rank())
+        for found, (a, b, rows) in zip(features, chunks, strict=False):
+            for name, x in model(a.double(), b.double(), rows).items():
+                assert_equal(found[name], x, 1e-5, name)
         assert_equal(value, OneProcess().solve(batch, before)[0], 1e-5)
         assert is_unchanged(engine, before)
         check_train(engine, loss, rows=3)

@@ -25,7 +25,12 @@ Instruction = Callable[[], None]
 
 
 class Instructions:
-    """`arguments` maps the last layer's output and the labels to the loss's arguments."""
+    """One batch on this stage.
+
+    Args:
+        arguments: maps the last layer's output and the labels to the loss's arguments.
+        features: a list to which the last stage adds each microbatch's arguments, in evaluation.
+    """
 
     def __init__(
         self,
@@ -33,7 +38,9 @@ class Instructions:
         step: Step,
         batches: Sequence[Any],
         arguments: Callable[[Any, Any], Any] | None,
+        features: list[Any] | None,
     ) -> None:
+        self._features = features
         self._engine, self._step, self._faults = engine, step, step.faults
         self._batches, self._arguments, self._stage = batches, arguments, Stage(step)
         self._message: Message | None = None
@@ -71,6 +78,8 @@ class Instructions:
                     turn.output = layers(inputs)
                     if is_last and self._arguments:
                         turn.output = self._arguments(turn.output, buffers["labels"][buffer_id])
+                    if is_last and self._features is not None:
+                        self._features.append(map_tensors(Tensor.clone, turn.output))
             if turn.has_failed and step.faults.error:
                 raise step.faults.error
             if not step.has_loss:

@@ -93,14 +93,26 @@ class PipelineLoss:
         data_iter: Iterator[Any] | None,
         *,
         num_micro_batches: int | None = None,
-    ) -> Tensor:
-        """The global loss in evaluation mode, on every rank. It takes one pass."""
+        return_features: bool = False,
+    ) -> Any:
+        """The global loss in evaluation mode, on every rank. It takes one pass.
+
+        With `return_features` the result is `(loss, features)`. On the last stage `features` holds
+        the loss's arguments for each of this replica's microbatches, and on the others it is `[]`.
+        """
         _refuse_other_engines(engine)
         count = engine.micro_batches if num_micro_batches is None else num_micro_batches
-        return self._run(engine, data_iter, count, training=False)[0]
+        features: list[Any] | None = [] if return_features else None
+        value, _ = self._run(engine, data_iter, count, training=False, features=features)
+        return (value, features) if return_features else value
 
     def _run(
-        self, engine: PipelineEngine, source: Any, count: int, training: bool
+        self,
+        engine: PipelineEngine,
+        source: Any,
+        count: int,
+        training: bool,
+        features: list[Any] | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         step = Step(self._loss, _layout(engine), training=training, **self._options)
         with ExitStack() as stack, step, patched(self, "_is_running", True):
@@ -119,7 +131,7 @@ class PipelineLoss:
                         )
                 engine.module.train(training)
             step.start(Counts(count), has_data=bool(batches))
-            instructions = Instructions(engine, step, batches, self._arguments)
+            instructions = Instructions(engine, step, batches, self._arguments, features)
 
             with instructions.in_charge(), torch.set_grad_enabled(training):
                 private.run_forward_only(engine, count)

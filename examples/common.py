@@ -1,4 +1,4 @@
-"""What the two pretrain scripts share: the version check, the data and the CPU."""
+"""What the Megatron scripts share: the version check, the data and the CPU."""
 
 import sys
 from contextlib import nullcontext
@@ -13,12 +13,14 @@ if (MAJOR, MINOR) < (0, 21):
         "Run: pip install '.[train]' 'megatron-core>=0.21'"
     )
 
+from megatron.core.datasets.utils import Split
 from megatron.training import get_args, get_tokenizer
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.global_vars import set_run_config
 
-from mpcl.integrations.megatron import cpu_mode
+from mpcl.integrations.megatron import ValidationRecall, cpu_mode
 from mpcl.train.data import DataConfig, Dataset, HashedWords
+from mpcl.train.data.sources import open_source
 
 
 def on_this_hardware():
@@ -46,7 +48,7 @@ def add_arguments(parser):
 
 def run_config(args, model):
     if args.full_validation:
-        sys.exit("--full-validation is not supported here. Set --eval-iters.")
+        sys.exit("Leave --full-validation out: recall covers the whole set without it.")
     if args.valid_records is None and args.train_records != "emoji":
         args.eval_iters = 0
     config = pretrain_cfg_container_from_args(args, model)
@@ -69,17 +71,28 @@ def tokenize(texts, length):
     return tokens, torch.arange(length) <= torch.tensor([[len(text)] for text in texts])
 
 
-def datasets_provider(task, **options):
-    """Megatron's own loader reads the datasets, and so sees to ramp-up and resuming."""
+def data_and_recall(loss, forward_step, task, **options):
+    """`pretrain()`'s datasets provider and callbacks.
+
+    Megatron's own loader reads the datasets, and so sees to ramp-up and resuming.
+    """
+    args, callbacks = get_args(), []
+    config = DataConfig(train=args.train_records, eval=args.valid_records, **options)
+    data = Dataset(config, task, tokenize)
+    if data.has_evaluation:
+        records = len(open_source(args.valid_records or "emoji:eval", config))
+        each_once = data.samples(records, args.seed, "eval")
+        callbacks = [ValidationRecall(loss, forward_step, each_once)]  # mpcl
 
     def provider(sample_counts, vp_stage=None):
-        args, (train, valid, _) = get_args(), sample_counts
+        train, valid, _ = sample_counts
         if args.step_batch_size_schedule:  # Megatron counts as if the batch never grew
             train = sys.maxsize
-        config = DataConfig(train=args.train_records, eval=args.valid_records, **options)
-        data = Dataset(config, task, tokenize)
-        held_out = data.samples(valid, args.seed, "eval") if data.has_evaluation and valid else None
+        held_out = None
+        if data.has_evaluation and valid:
+            held_out = data.samples(valid, args.seed, "eval")
+            held_out.split = Split.valid  # by which the loader takes --eval-micro-batch-size
         return data.samples(train, args.seed), held_out, None
 
     provider.is_distributed = True  # tensor-parallel peers each read their own copy
-    return provider
+    return provider, callbacks

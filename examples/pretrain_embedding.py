@@ -36,13 +36,17 @@ def get_texts(batch, names):
     return (F.pad(x[:, :longest], padding).cuda(non_blocking=True) for x in (tokens, mask))
 
 
-def forward_step(data_iterator, model):
-    batch = next(data_iterator)
-    names = [name for tower, name in enumerate(["query", "passage"]) if runs_tower(tower)]  # mpcl
+def encode(model, batch, names):
     tokens, mask = get_texts(batch, names)
     positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
     # Causal attention needs no mask, since the padding comes last.
-    output = model(tokens, positions, None, pooling_mask=mask)  # mpcl
+    return model(tokens, positions, None, pooling_mask=mask)  # mpcl
+
+
+def forward_step(data_iterator, model):
+    batch = next(data_iterator)
+    names = [name for tower, name in enumerate(["query", "passage"]) if runs_tower(tower)]  # mpcl
+    output = encode(model, batch, names)
 
     def to_arguments(output):  # mpcl: in place of loss_func
         features, logit_scale = output
@@ -60,10 +64,7 @@ def forward_step(data_iterator, model):
     return output, to_arguments
 
 
-def main():
-    args = parse_and_validate_args(add_arguments, args_defaults={"tokenizer_type": "NullTokenizer"})
-    if args.train_records is None:
-        raise SystemExit("Pass --train-records FILE.jsonl. docs/megatron.md shows how to make one.")
+def model_config(args):
     if args.context_parallel_size > 1:
         raise SystemExit("This script does not split its texts: use --context-parallel-size 1.")
     if args.tp_comm_overlap:
@@ -72,17 +73,26 @@ def main():
     model.transformer.variable_seq_lengths = True
     head = {"logit_scale": 1 / args.temperature, "learn_scale": False}
     model.pre_wrap_hooks.append(partial(as_embedder, embed_dim=args.embed_dim, **head))  # mpcl
-    config = common.run_config(args, model)
-    datasets = common.datasets_provider(
+    return model
+
+
+def main():
+    args = parse_and_validate_args(add_arguments, args_defaults={"tokenizer_type": "NullTokenizer"})
+    if args.train_records is None:
+        raise SystemExit("Pass --train-records FILE.jsonl. docs/megatron.md shows how to make one.")
+    config = common.run_config(args, model_config(args))
+    loss = mpcl.RetrievalLoss(stats="all")  # mpcl
+    datasets, callbacks = common.data_and_recall(
+        loss,
+        forward_step,
         "retrieval",
         text_length=args.seq_length,
         passage_length=args.seq_length,
         hard_negatives=args.hard_negatives,
         query_prefix=args.query_prefix,
     )
-    loss = mpcl.RetrievalLoss(stats="all")  # mpcl
     with install(loss, keep=args.keep, once="split" if args.once else 0):  # mpcl
-        pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
+        pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step, callbacks=callbacks)
 
 
 if __name__ == "__main__":

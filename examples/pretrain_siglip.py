@@ -95,7 +95,7 @@ class SigLip(MegatronModule):
         """`pixels` or `tokens` is None if that tower does not run."""
         given = {name: x for name, x in [("image", pixels), ("text", tokens)] if x is not None}
         lengths = dict(zip(["image", "text"], self.lengths, strict=True))
-        shapes = [(lengths[name], len(mask), self.config.hidden_size) for name in given]
+        shapes = [(lengths[name], len(x), self.config.hidden_size) for name, x in given.items()]
         packing = TowerPacking(self.config, shapes)  # mpcl: one tensor travels between stages
         hidden = {}
         if not self.pre_process:
@@ -115,13 +115,19 @@ class SigLip(MegatronModule):
         return self.head(images, texts, masks=[None, mask])  # mpcl
 
 
-def forward_step(data_iterator, model):
-    batch, pixels, tokens = next(data_iterator), None, None
-    if runs_tower(0):  # mpcl
+def encode(model, batch, images, texts):
+    """`images` and `texts` say which towers run."""
+    pixels = tokens = mask = None
+    if images:
         pixels = batch["image_pixels"].cuda(non_blocking=True) / 127.5 - 1
-    if runs_tower(1):  # mpcl
-        tokens = batch["text_tokens"].cuda(non_blocking=True)
-    output = model(pixels, tokens, batch["text_mask"].cuda(non_blocking=True))
+    if texts:
+        tokens, mask = (batch[x].cuda(non_blocking=True) for x in ("text_tokens", "text_mask"))
+    return model(pixels, tokens, mask)
+
+
+def forward_step(data_iterator, model):
+    batch = next(data_iterator)
+    output = encode(model, batch, images=runs_tower(0), texts=runs_tower(1))  # mpcl
 
     def to_arguments(output):  # mpcl: in place of loss_func
         names = ["image_features", "text_features", "logit_scale", "logit_bias"]
@@ -131,8 +137,7 @@ def forward_step(data_iterator, model):
     return output, to_arguments
 
 
-def main():
-    args = parse_and_validate_args(add_arguments, args_defaults={"tokenizer_type": "NullTokenizer"})
+def model_config(args):
     patches, text_length = sequence_lengths(args)
     if args.img_h != args.img_w or text_length < 2:
         raise SystemExit(f"Use a square image, and a --seq-length beyond its {patches} patches.")
@@ -140,13 +145,24 @@ def main():
         raise SystemExit("CLIPViTModel has neither sequence nor context parallelism.")
     model = gpt_config_from_args(args)
     model.transformer.variable_seq_lengths = args.once  # the towers then travel apart
-    config = common.run_config(args, model)
-    datasets = common.datasets_provider(
-        "image_text", image_size=args.img_h, text_length=text_length
-    )
+    return model
+
+
+def main():
+    args = parse_and_validate_args(add_arguments, args_defaults={"tokenizer_type": "NullTokenizer"})
+    config = common.run_config(args, model_config(args))
     loss = mpcl.SigLipLoss(exchange="bidir", stats="all")  # mpcl
+    sizes = {"image_size": args.img_h, "text_length": sequence_lengths(args)[1]}
+    datasets, callbacks = common.data_and_recall(loss, forward_step, "image_text", **sizes)
     with install(loss, keep=args.keep, once="split" if args.once else 0):  # mpcl
-        pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step, SigLip)
+        pretrain(
+            config,
+            datasets,
+            ModelType.encoder_or_decoder,
+            forward_step,
+            SigLip,
+            callbacks=callbacks,
+        )
 
 
 if __name__ == "__main__":

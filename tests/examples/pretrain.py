@@ -16,6 +16,7 @@ from tests.harness.docs import ROOT
 from tests.harness.ranks import run_ranks
 
 EXAMPLES = ROOT / "examples"
+EMBEDDING, SIGLIP = EXAMPLES / "pretrain_embedding.py", EXAMPLES / "pretrain_siglip.py"
 TINY = {
     "num-layers": 2,
     "hidden-size": 32,
@@ -47,7 +48,7 @@ def flags(options):
     return [f"--{name}" if x is True else f"--{name}={x}" for name, x in given.items()]
 
 
-def pretrain(script, ranks, options, around_step=None):
+def pretrain(script, ranks, options, around_step=None, defaults=TINY):
     """Each rank's list of what its steps logged, or of what `around_step` appended to `results`.
 
     `around_step(train_step, results, forward_step, data, model, ...)` takes each step's place.
@@ -62,7 +63,7 @@ def pretrain(script, ranks, options, around_step=None):
         return outcome
 
     def work(_):
-        sys.argv = [str(script), *flags(TINY | options)]
+        sys.argv = [str(script), *flags(defaults | options)]
         sys.path.insert(0, str(EXAMPLES))
         with patched(training, "train_step", train_step), cpu_mode():
             try:

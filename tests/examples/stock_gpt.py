@@ -11,11 +11,15 @@ from megatron.training.global_vars import set_run_config
 from megatron.training.losses import language_model_loss as loss_func
 
 
-def datasets_provider(sample_counts):
+def samples(count, seed):
     """Neighbouring samples share their words, in another order."""
-    length, generator = get_args().seq_length, torch.Generator().manual_seed(0)
-    topics = torch.randint(100, (sample_counts[0] // 2, 1, length + 1), generator=generator)
-    return list(torch.cat([topics, topics.flip(2)], 1).flatten(0, 1)), None, None
+    length, generator = get_args().seq_length, torch.Generator().manual_seed(seed)
+    topics = torch.randint(100, (count // 2, 1, length + 1), generator=generator)
+    return list(torch.cat([topics, topics.flip(2)], 1).flatten(0, 1))
+
+
+def datasets_provider(sample_counts):
+    return samples(sample_counts[0], seed=0), samples(sample_counts[1], seed=1), None
 
 
 def get_batch(data_iterator):

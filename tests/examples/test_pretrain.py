@@ -1,10 +1,6 @@
-"""The two pretrain examples, and the diff in megatron.md, under Megatron-LM's own `pretrain()`."""
+"""The two pretrain examples, and the diffs in the docs, under Megatron-LM's own `pretrain()`."""
 
 import itertools
-import os
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,27 +14,21 @@ from mpcl.integrations.megatron import install
 from mpcl.losses import reference
 from mpcl.train.data.wordnet import write_wordnet
 from tests.examples.pretrain import (
-    EXAMPLES,
+    EMBEDDING,
     PP2_DP2,
-    TINY,
+    SIGLIP,
     TP2_PP2,
     Enough,
-    flags,
     place,
     pretrain,
     set_weights,
     shards,
 )
 from tests.harness.compare import TOLERANCE, assert_equal
-from tests.harness.docs import ROOT, blocks, free_port
+from tests.harness.docs import blocks
 from tests.harness.stateful import closing_over_a_queue
 
-EMBEDDING, SIGLIP = EXAMPLES / "pretrain_embedding.py", EXAMPLES / "pretrain_siglip.py"
 DENSE = {EMBEDDING: reference.retrieval_loss, SIGLIP: reference.siglip_loss}
-RECIPES = {
-    EMBEDDING: {"hidden-size": 128, "train-iters": 30, "lr": 3e-4, "disable-bias-linear": True},
-    SIGLIP: {"hidden-size": 64, "train-iters": 60, "lr": 2e-3, "lr-warmup-iters": 5},
-}
 each_example = pytest.mark.parametrize("script", DENSE, ids=lambda path: path.stem)
 
 
@@ -84,40 +74,6 @@ def test_the_first_step_has_the_gradients_of_one_float64_process(script, own_opt
     ):
         compared = pretrain(script, 4, options | layout, first_step)
         assert {key for keys in compared for key in keys} == gradients.keys()
-
-
-@each_example
-@pytest.mark.parametrize("layout", [PP2_DP2, TP2_PP2], ids=["PP2×DP2", "TP2×PP2"])
-def test_it_learns_under_the_deepspeed_runner(script, layout, own_options, tmp_path):
-    options = TINY | own_options[script] | layout | {"keep": "all", "tensorboard-dir": tmp_path}
-    options |= {"micro-batch-size": 32, "global-batch-size": 128, "vocab-size": 8191}
-    options |= {"eval-iters": 8, "log-interval": 10} | RECIPES[script]
-    launch = [ROOT / "launch/single_node.sh"]
-    if layout is TP2_PP2:  # the bare runner, which passes --local_rank
-        runner = Path(sys.executable).with_name("deepspeed")
-        launch = [runner, "--hostfile=", "--num_gpus=4", f"--master_port={free_port()}"]
-    variables = {"PYTHON": sys.executable, "RANKS": "4", "MASTER_PORT": str(free_port())}
-    variables |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [*launch, script, *flags(options)],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert re.search(r"iteration +30/.* loss: .* recall@1: .* logit_scale: ", done.stdout)
-
-    events = EventAccumulator(str(tmp_path)).Reload()
-    losses = [event.value for event in events.Scalars("loss")]
-    assert len(losses) == len(events.Scalars("logit_scale")) == options["train-iters"]
-    assert losses[-1] < losses[0]
-    (held_out,) = re.findall(r"validation loss.*", done.stdout)
-    recall, candidates = (
-        float(re.search(rf"{name} value: (\S+)", held_out)[1])
-        for name in ("recall@1", "candidates")
-    )
-    print(f"held-out recall@1 is {recall * candidates:.1f} times chance")
-    assert recall > 4 / candidates
 
 
 def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
@@ -207,11 +163,12 @@ def test_a_nan_that_does_not_repeat_makes_megatron_rerun_the_step(own_options, t
     assert "found NaN or Inf in the loss" in verdict and "NOT_REPRODUCIBLE" in verdict.upper()
 
 
-def test_the_diff_in_the_docs_turns_a_language_model_into_an_embedder(tmp_path):
-    (diff,) = (block for block in blocks("docs/megatron.md") if block.language == "diff")
+def test_the_diffs_in_the_docs_make_a_language_model_an_embedder_and_log_its_recall(tmp_path):
     stock = Path(__file__).with_name("stock_gpt.py")
     text = stock.read_text()
-    for hunk in diff.code.split("@@\n"):
+    pages = ("docs/megatron.md", "docs/evaluation.md")
+    diffs = [block.code for page in pages for block in blocks(page) if block.language == "diff"]
+    for hunk in "@@\n".join(diffs).split("@@\n"):
         lines = hunk.splitlines(keepends=True)
         old, new = ("".join(x[1:] or x for x in lines if x[0] != sign) for sign in "+-")
         assert text.count(old) == 1, old
@@ -222,5 +179,11 @@ def test_the_diff_in_the_docs_turns_a_language_model_into_an_embedder(tmp_path):
     *_, logged = pretrain(stock, 2, PP2_DP2 | {"save": saved, "save-interval": 3})
     assert logged[0].keys() == {"lm loss"}
     options = PP2_DP2 | {"pretrained-checkpoint": saved, "train-iters": 30, "lr": 3e-3}
-    *_, logged = pretrain(script, 4, options | {"global-batch-size": 32})
+    options |= {"global-batch-size": 32, "eval-iters": 1, "tensorboard-dir": tmp_path}
+    *_, logged = pretrain(script, 4, options)
     assert logged[-1]["candidates"] == 16 and logged[-1]["loss"] < logged[0]["loss"] / 2
+    (recall,) = (
+        EventAccumulator(str(tmp_path)).Reload().Scalars("query_to_passage_recall@1 validation")
+    )
+    # Of 45 pairs, which no number of microbatches holds.
+    assert recall.value > 0.5 and 45 * recall.value == pytest.approx(round(45 * recall.value))

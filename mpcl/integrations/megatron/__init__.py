@@ -6,6 +6,7 @@ with needs_extra("megatron"):
     from mpcl.integrations.megatron.cpu import cpu_mode
     from mpcl.integrations.megatron.embedder import as_embedder
     from mpcl.integrations.megatron.head import ContrastiveHead
+    from mpcl.integrations.megatron.inference import embed_dataset
     from mpcl.integrations.megatron.one_pass import microbatch_loss_func
     from mpcl.integrations.megatron.private import mixed_dtype_optimizer
     from mpcl.integrations.megatron.rebind import install
@@ -17,14 +18,17 @@ with needs_extra("megatron"):
         save_tower,
         tower_groups,
     )
+    from mpcl.integrations.megatron.validation import ValidationRecall
     from mpcl.integrations.packing import TowerPacking
 
 __all__ = [
     "ContrastiveHead",
     "TowerPacking",
+    "ValidationRecall",
     "as_embedder",
     "clipping_together",
     "cpu_mode",
+    "embed_dataset",
     "global_batch_schedule",
     "install",
     "load_tower",

@@ -110,7 +110,9 @@ def _of_megatron_lm() -> _Replacements:
     yield _wrapped(arguments, "validate_args", _with_cpu_arguments)
     # Blackwell's number. On older GPUs it demands CUDA_DEVICE_MAX_CONNECTIONS.
     yield arguments, "get_device_arch_version", lambda: 10
-    yield _wrapped(training, "initialize_megatron", _with_a_device)
+    # Without a device it refuses to start, or makes no model-parallel groups and seeds none.
+    cuda = _Changed(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
+    yield initialize, "torch", _Changed(torch, cuda=cuda)
     yield initialize, "_compile_dependencies", _ignore
     for name in _SKIPPED:
         # An older loop comes from a checkout, which may lack some.
@@ -247,14 +249,14 @@ def _with_cpu_arguments(validate: Callable[..., Any]) -> Callable[..., Any]:
     return validate_args
 
 
-def _with_a_device(initialize: Callable[..., Any]) -> Callable[..., Any]:
-    """Without one it makes no model-parallel groups, and does not seed their generators."""
+class _Changed:
+    """A module as one other module is to see it."""
 
-    def initialize_megatron(*args: Any, **kwargs: Any) -> Any:
-        with patched(torch.cuda, "device_count", lambda: 1):
-            return initialize(*args, **kwargs | {"allow_no_cuda": True})
+    def __init__(self, module: Any, **changes: Any) -> None:
+        vars(self).update(changes, _module=module)
 
-    return initialize_megatron
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
 
 
 def _of_bridges() -> _Replacements:

@@ -1,0 +1,139 @@
+"""Runs a model over every record of a dataset once, in any layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from megatron.core.utils import get_model_config
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from mpcl.comm import all_gather
+from mpcl.integrations.megatron.groups import Groups
+from mpcl.integrations.megatron.schedule import global_batch_schedule
+from mpcl.step import patched
+from mpcl.validation import describe, whole
+
+# The ranks meet after so many microbatches for each stage, which keeps the pipeline's bubble small.
+_ROUND = 16
+
+
+def embed_dataset(
+    forward_step: Callable[..., Any],
+    model: Any,
+    dataset: Any,
+    *,
+    micro_batch_size: int,
+    **options: Any,
+) -> Tensor | None:
+    """The features of a map-style dataset, in its order and on the CPU. Every rank calls it.
+
+    One rank of the last stage gets them, and all others get None. The model runs in evaluation
+    mode, and an error in it or in the data is raised on all ranks.
+
+    Args:
+        forward_step: returns the model's output, and a function that maps the last stage's to
+            `[rows, width]`.
+        options: the `DataLoader`'s `collate_fn` and `num_workers`, and the schedule's `seq_length`,
+            `pg_collection` and `p2p_communicator`.
+    """
+
+    def real_rows(features: Any, real: int) -> Tensor:
+        if not (isinstance(features, Tensor) and features.shape[:1] == (micro_batch_size,)):
+            raise ValueError(
+                f"forward_step's function must return one tensor with the {micro_batch_size} rows "
+                f"of the microbatch; got {describe(features)}."
+            )
+        return features[:real].clone()
+
+    groups, found = groups_of(model, options), []
+    is_keeper = not any(x.rank() for x in (groups.tp, groups.cp, groups.dp))
+    for own in rounds(forward_step, model, dataset, real_rows, micro_batch_size, **options):
+        if own:
+            features = all_gather(torch.cat(own), groups.dp)
+            found += [features.cpu()] if is_keeper else []
+    return torch.cat(found) if found else None
+
+
+def groups_of(model: Any, options: dict[str, Any]) -> Groups:
+    return Groups.of(options.get("pg_collection"), _parts(model)[0])
+
+
+def rounds(
+    forward_step: Callable[..., Any],
+    model: Any,
+    dataset: Any,
+    take: Callable[[Any, int], Any],
+    rows: int,
+    *,
+    collate_fn: Callable[..., Any] | None = None,
+    num_workers: int = 0,
+    **keywords: Any,
+) -> Iterator[list[Any]]:
+    """For each round, `take(arguments, real rows)` of each microbatch; `[]` before the last stage.
+
+    Within a round the replicas' records follow each other. Copies of the last record fill what is
+    left, since all microbatches have one shape and all replicas run equally many.
+    """
+    parts, groups, total = _parts(model), groups_of(model, keywords), len(dataset)
+    config, replicas = get_model_config(parts[0]), groups.dp.size()
+    if not total:
+        raise ValueError("the dataset is empty. Give every rank the same, whole dataset.")
+    # Virtual stages take microbatches in groups.
+    multiple = config.microbatch_group_size_per_vp_stage if len(parts) > 1 else 1
+    needed = -(-total // (whole("micro_batch_size", rows, 1) * replicas * multiple)) * multiple
+    most = _ROUND * max(groups.pp.size(), multiple)
+    # Where each of this replica's microbatches starts, round by round.
+    plan = []
+    for done in range(0, needed, most):
+        count = min(most, needed - done)
+        first = done * replicas + groups.dp.rank() * count
+        plan.append(range(first * rows, (first + count) * rows, rows))
+
+    def batches() -> Iterator[Any]:
+        places = ([min(x + i, total - 1) for i in range(rows)] for starts in plan for x in starts)
+        # Without its own generator the loader draws from the one that training uses.
+        yield from DataLoader(
+            dataset,
+            batch_sampler=places,
+            collate_fn=collate_fn,
+            num_workers=num_workers,
+            generator=torch.Generator(),
+        )
+
+    def taking_step(*args: Any) -> tuple[Any, Callable[[Any], Tensor]]:
+        output, to_arguments = forward_step(*args)
+
+        def keep(output: Any) -> Tensor:
+            real = min(max(total - starts[len(taken)], 0), rows)
+            taken.append(take(output if to_arguments is None else to_arguments(output), real))
+            return torch.zeros(0, device=torch.cuda.current_device())
+
+        return output, keep
+
+    # The step is what shares a fault and checks the messages. It has no loss to compute.
+    schedule = global_batch_schedule(lambda nothing: nothing[0].sum())
+    iterators = [batches() for _ in parts]
+    with ExitStack() as stack:
+        stack.enter_context(patched(config, "timers", None))
+        for module in (x for part in parts for x in part.modules()):
+            stack.callback(setattr, module, "training", module.training)
+        for part in parts:
+            part.eval()
+        for starts in plan:
+            taken: list[Any] = []
+            schedule(
+                forward_step_func=taking_step,
+                data_iterator=iterators,
+                model=parts,
+                num_microbatches=len(starts),
+                micro_batch_size=rows,
+                forward_only=True,
+                **{"seq_length": 1} | keywords,  # which variable_seq_lengths does not read
+            )
+            yield taken
+
+
+def _parts(model: Any) -> list[Any]:
+    return model if isinstance(model, list) else [model]

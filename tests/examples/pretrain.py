@@ -4,6 +4,7 @@ import runpy
 import sys
 import zlib
 
+import megatron.core.tokenizers.text  # noqa: F401 (each rank would import transformers for it)
 import torch
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.utils import unwrap_model

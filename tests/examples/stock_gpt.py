@@ -15,7 +15,7 @@ def samples(count, seed):
     """Neighbouring samples share their words, in another order."""
     length, generator = get_args().seq_length, torch.Generator().manual_seed(seed)
     topics = torch.randint(100, (count // 2, 1, length + 1), generator=generator)
-    return list(torch.cat([topics, topics.flip(2)], 1).flatten(0, 1))
+    return torch.cat([topics, topics.flip(2)], 1).flatten(0, 1) if count else None
 
 
 def datasets_provider(sample_counts):

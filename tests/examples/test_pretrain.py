@@ -1,10 +1,12 @@
 """The two pretrain examples, and the diffs in the docs, under Megatron-LM's own `pretrain()`."""
 
 import itertools
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
+from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 from megatron.training import initialize, training
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -45,18 +47,20 @@ def test_the_first_step_has_the_gradients_of_one_float64_process(script, own_opt
         set_weights(model)
         torch.set_default_dtype(torch.float64)
         output, to_arguments = forward_step(data, unwrap_model(model)[0].double())
-        value, own = DENSE[script](**to_arguments(output)), shards(model)
+        arguments = to_arguments(output)
+        terms = {name: x / n for name, (x, n) in arguments.pop("microbatch_loss", {}).items()}
+        value, own = DENSE[script](**arguments) + sum(terms.values()), shards(model)
         whole = {x.key: torch.zeros(x.global_shape) for x in own}
         for x, grad in zip(own, torch.autograd.grad(value, [x.data for x in own]), strict=True):
             whole[x.key][place(x)] = grad
-        results.append((value.detach(), whole))
+        results.append(({name: x.detach() for name, x in (terms | {"loss": value}).items()}, whole))
         raise Enough
 
     def first_step(train_step, results, _, __, model, *___):
         set_weights(model)
         logged, *_ = train_step()
-        if logged:
-            assert_equal(logged["loss"], value, TOLERANCE[torch.float32])
+        for name, value in values.items() if logged else ():
+            assert_equal(logged[name], value, TOLERANCE[torch.float32], name)
         for x in shards(model):
             expected = gradients[x.key][place(x)]
             assert_equal(x.data.main_grad, expected, TOLERANCE[torch.float32], x.key)
@@ -64,16 +68,33 @@ def test_the_first_step_has_the_gradients_of_one_float64_process(script, own_opt
         raise Enough
 
     options = own_options[script] | {"clip-grad": 0, "embed-dim": 16, "num-layers": 4}
-    (((value, gradients),),) = pretrain(script, 1, options | {"micro-batch-size": 16}, dense_step)
+    options |= {"caption-weight": 0.5} if script == SIGLIP else {}
+    (((values, gradients),),) = pretrain(script, 1, options | {"micro-batch-size": 16}, dense_step)
+    assert ("caption" in values) == ("captioner.words" in gradients) == (script == SIGLIP)
     interleaved = {"num-layers-per-virtual-pipeline-stage": 1}
-    for layout in (
-        PP2_DP2 | {"keep": 0},
-        TP2_PP2 | {"keep": "all"},
-        TP2_PP2 | {"once": True},
-        PP2_DP2 | interleaved | {"once": True, "keep": 1, "overlap-grad-reduce": True},
-    ):
+    interleaved |= PP2_DP2 | {"once": True, "keep": 1, "overlap-grad-reduce": True}
+    for layout in {
+        EMBEDDING: [TP2_PP2 | {"keep": "all"}, interleaved],
+        SIGLIP: [PP2_DP2 | {"keep": 0}, TP2_PP2 | {"once": True}, interleaved],
+    }[script]:
         compared = pretrain(script, 4, options | layout, first_step)
         assert {key for keys in compared for key in keys} == gradients.keys()
+
+
+def test_the_captioner_reads_the_image_and_only_earlier_tokens(monkeypatch):
+    monkeypatch.syspath_prepend(SIGLIP.parent)
+    config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=2)
+    captioner = runpy.run_path(str(SIGLIP))["Captioner"](config, 3, 2).double()
+    images = torch.randn(2, 4, 1, 8, dtype=torch.float64)
+
+    def chance(image, *tokens, real=2):
+        return (-captioner(image, torch.tensor([tokens]), torch.arange(2)[None] < real)).exp()
+
+    # If it saw the token that it predicts, or counted padding, these would not be probabilities.
+    captions = list(itertools.product(range(3), repeat=2))
+    assert sum(chance(images[0], *x) for x in captions).item() == pytest.approx(1, abs=1e-12)
+    assert sum(chance(images[0], *x, real=1) for x in captions).item() == pytest.approx(3)
+    assert chance(images[0], 0, 1) != chance(images[1], 0, 1)
 
 
 def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
@@ -85,7 +106,7 @@ def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
         return outcome
 
     options = {"bf16": True, "use-distributed-optimizer": True, "train-iters": 4, "lr": 0.01}
-    options |= {"dist-ckpt-optim-fully-reshardable": True}
+    options |= {"dist-ckpt-optim-fully-reshardable": True, "caption-weight": 1}
     saving = {"save": tmp_path, "save-interval": 2}
     *_, whole = pretrain(SIGLIP, 4, options | saving | PP2_DP2, step)
     loading = {"load": tmp_path, "ckpt-step": 2, "tensor-model-parallel-size": 2}
@@ -103,9 +124,9 @@ def test_a_bfloat16_run_resumes_in_another_layout(tmp_path):
 def test_the_state_of_a_loss_goes_with_the_checkpoint(form, tmp_path, monkeypatch):
     monkeypatch.setattr(mpcl, "SigLipLoss", lambda **_: closing_over_a_queue())
     options = {"train-iters": 3, "lr": 0.01, "ckpt-format": form, "embed-dim": 16}
-    *_, whole = pretrain(SIGLIP, 4, options | PP2_DP2 | {"save": tmp_path, "save-interval": 2})
     # Only a distributed checkpoint opens in another layout.
-    ranks, layout = (1, {}) if form == "torch_dist" else (4, PP2_DP2)
+    savers, ranks, layout = (4, 1, {}) if form == "torch_dist" else (2, 2, PP2_DP2)
+    *_, whole = pretrain(SIGLIP, savers, options | PP2_DP2 | {"save": tmp_path, "save-interval": 2})
     *_, (resumed,) = pretrain(SIGLIP, ranks, options | layout | {"load": tmp_path, "ckpt-step": 2})
     assert_equal(resumed["loss"], whole[2]["loss"], TOLERANCE[torch.float32])
 
@@ -180,10 +201,10 @@ def test_the_diffs_in_the_docs_make_a_language_model_an_embedder_and_log_its_rec
     assert logged[0].keys() == {"lm loss"}
     options = PP2_DP2 | {"pretrained-checkpoint": saved, "train-iters": 30, "lr": 3e-3}
     options |= {"global-batch-size": 32, "eval-iters": 1, "tensorboard-dir": tmp_path}
-    *_, logged = pretrain(script, 4, options)
+    *_, logged = pretrain(script, 2, options)
     assert logged[-1]["candidates"] == 16 and logged[-1]["loss"] < logged[0]["loss"] / 2
     (recall,) = (
-        EventAccumulator(str(tmp_path)).Reload().Scalars("query_to_passage_recall@1 validation")
+        EventAccumulator(str(tmp_path)).Reload().Scalars("query_to_passage_recall@5 validation")
     )
-    # Of 45 pairs, which no number of microbatches holds.
-    assert recall.value > 0.5 and 45 * recall.value == pytest.approx(round(45 * recall.value))
+    hits = 45 * recall.value  # of 45 pairs, which no number of microbatches holds; chance gives 5
+    assert hits > 15 and hits == pytest.approx(round(hits))

@@ -56,6 +56,11 @@ def saved_arguments():
     args = parse_args(add_arguments, ignore_unknown_args=True)
     if not isinstance(found := load_args_from_checkpoint(args), tuple):
         raise SystemExit(f"Found no checkpoint in --load {args.load}. Give training's --save.")
+    if not hasattr(found[1], "train_records"):
+        raise SystemExit(
+            f"{args.load} is not from pretrain_embedding.py or pretrain_siglip.py. For a model of "
+            "your own, call embed_dataset as this script does."
+        )
     return found[1]
 
 

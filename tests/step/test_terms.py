@@ -8,6 +8,7 @@ from torch import nn
 
 import mpcl
 from mpcl.losses import reference
+from mpcl.step.output import map_tensors
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 from tests.step.engines import ENGINES, Function, check
@@ -78,9 +79,10 @@ def test_terms_are_means_over_the_whole_batch_also_under_once(name):
             assert counted[1] == {"texts": 4, "images": images}
             assert loss.stats.keys() == {"caption", "spread"}
         if name in ("FSDP2", "ZeRO 3"):
-            first, once = chunks_of(rank)
+            engine = ENGINES[name](captioner())
+            first, once = map_tensors(lambda x: x.to(engine.dtype), chunks_of(rank))
             with pytest.raises(mpcl.RankMismatchError, match="equally many `chunks`"):
-                ENGINES[name](captioner()).step(loss, first + first[:rank], once=once)
+                engine.step(loss, first + first[:rank], once=once)
 
     run_ranks(2, work)
 

@@ -45,7 +45,8 @@ def test_the_commands_print_the_figures_of_the_docs(checkpoint, tmp_path):
         assert matches, done.stdout[-3000:]
         print(last := matches[-1])
         found, expected = ([float(x) for x in re.findall(SHARE, text)] for text in (last, printed))
-        # Another processor rounds otherwise, and training amplifies that.
-        assert found == pytest.approx(expected, rel=0.2, abs=0.01)
+        # Another processor rounds otherwise, and training amplifies that into another draw. A
+        # share of 700 pairs has a standard error of 0.008 to 0.018.
+        assert found == pytest.approx(expected, rel=0.25, abs=0.03)
         if "examples/pretrain_" in command:
             assert re.search(r"iteration +30/.* loss: .* recall@1: .* logit_scale: ", done.stdout)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
 
 import mpcl
-from mpcl.integrations.megatron import as_embedder, global_batch_schedule
+from mpcl.integrations.megatron import as_embedder, embed_dataset, global_batch_schedule
 from mpcl.step import patched
 from tests.harness.compare import assert_equal, relative_error
 from tests.harness.docs import blocks, run_python
@@ -155,6 +155,8 @@ def test_the_bridges_options_and_what_is_refused():
         with patched(job, "schedule", global_batch_schedule(mpcl.SeparateTowers(mpcl.ClipLoss()))):
             refused(job, "without SeparateTowers")
         refused(job, "differ in num_microbatches", num_microbatches=3 + is_encoder)
+        with pytest.raises(ValueError, match="whose modules share their ranks"):
+            embed_dataset(job.forward_step, job.model, [0], micro_batch_size=1, **job.keywords)
         refused(job, "both p2p_communicator=", p2p_communicator=None)
         with patched(job.config, "variable_seq_lengths", is_encoder):
             refused(job, "variable_seq_lengths=True")

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from mpcl.comm import all_gather
+from mpcl.integrations.megatron.bridges import SeparateModules, modules_of
 from mpcl.integrations.megatron.groups import Groups
 from mpcl.integrations.megatron.schedule import global_batch_schedule
 from mpcl.step import patched
@@ -57,7 +58,12 @@ def embed_dataset(
 
 
 def groups_of(model: Any, options: dict[str, Any]) -> Groups:
-    return Groups.of(options.get("pg_collection"), _parts(model)[0])
+    if isinstance(modules := modules_of(_parts(model), options), SeparateModules):
+        raise ValueError(
+            "modules on separate ranks read rows of their own, which this does not deal out. Load "
+            "the checkpoint into a model whose modules share their ranks."
+        )
+    return modules.groups
 
 
 def rounds(

@@ -8,7 +8,10 @@ import shutil
 import sys
 
 import pytest
+import torch
+from megatron.core.dist_checkpointing import ShardedTensor
 
+from mpcl.integrations.megatron import cpu_mode, load_tower, tower_groups
 from tests.harness.docs import ROOT
 from tests.harness.ranks import run_ranks
 
@@ -37,3 +40,14 @@ def test_a_checkpoint_resumes_in_another_layout_with_the_same_losses_and_recall(
         shutil.rmtree(tmp_path / step)
     resumed = figures(4, "--image-dp=2 --text-pp=2 --text-rows=8")
     assert resumed == (pytest.approx(steps, rel=1e-4), recall)
+
+
+def test_a_stored_checkpoint_of_format_1_opens():
+    def work(rank):
+        with cpu_mode():
+            name, groups = tower_groups(text={}, image={})
+            state = {"weight": ShardedTensor.from_rank_offsets("weight", torch.zeros(4))}
+            found = load_tower(state, ROOT / "tests/examples/towers-format-1", name, groups)
+        return found["weight"].tolist(), found["lr"]
+
+    assert run_ranks(2, work) == [([10, 11, 12, 13], 0.2), ([0, 1, 2, 3], 0.1)]

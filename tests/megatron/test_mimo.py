@@ -60,7 +60,10 @@ def test_colocated_with_a_layout_for_each_module(widths):
         job.assert_exact()
         job.chunks[0].train()
         refused(job, "Turn dropout off in one of the two")
+        refused(job, "language model's groups", pg_collection=cluster.own["images"])
         refused(Job(cluster), "one DDP cannot reduce both")
+        # A replica without images must still join the frozen layers' backward.
+        Job(cluster, apart=True, config=DRY, frozen=r"language_model\.(emb|dec)").assert_exact(1)
 
     images, language = (Shape(tp=tp, dp=2 // tp, offset=0) for tp in widths)
     on_ranks(work, images=images, language=language)

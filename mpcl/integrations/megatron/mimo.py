@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mpcl.comm import all_sum, resolve
 from mpcl.integrations.megatron import padding, private
 from mpcl.step import patched
+from mpcl.step.graph import with_graph
 
 LANGUAGE = "language"
 
@@ -99,10 +100,11 @@ def _exchange(mimo: Any, tokens: Tensor, embeddings: dict[str, Tensor]) -> dict[
         if bridge.scale == 1:
             continue
         x, peers = embeddings.get(name, none), resolve(bridge.gather_pg)
-        shares = torch.zeros(peers.size, dtype=torch.int64, device=peers.device(x.device))
+        shares = torch.zeros(peers.size + 1, dtype=torch.int64, device=peers.device(x.device))
         is_in = bridge.is_fan_in()
         shares[peers.rank] = len(x) if is_in else (tokens == mimo.special_token_ids[name]).sum()
-        rows = all_sum(peers, shares).tolist()
+        shares[-1] = x.requires_grad
+        *rows, learns = all_sum(peers, shares).tolist()
         if not is_in and sum(rows) != len(x):
             raise ValueError(
                 f"{name!r} gave {len(x)} embeddings, but the replicas that it feeds have {rows} "
@@ -118,6 +120,8 @@ def _exchange(mimo: Any, tokens: Tensor, embeddings: dict[str, Tensor]) -> dict[
         if not (most := max(rows)):
             continue
         x = x if min(rows) else x.to(none.dtype)
+        # Else a rank without images would skip the backward of frozen layers, which its peers run.
+        x = with_graph(x) if learns else x
         padded = [F.pad(y, (0, 0, 0, most - len(y))) for y in ([x] if is_in else x.split(rows))]
         received = bridge.communicate(torch.cat(padded)).split(most)
         rows = rows if is_in else [rows[peers.rank]]

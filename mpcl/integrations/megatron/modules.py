@@ -65,6 +65,14 @@ class Modules:
             layout.dtypes = {*layout.dtypes, *settings.compute_dtypes(config)}
 
     def check(self, step: Step) -> None:
+        found = [self.groups.tp.size(), self.groups.dp.size()]
+        for bridge in (x for model in self._mimos for x in model.colocated_comms.values()):
+            if (sizes := [size_of(bridge.dest_grid, axis) for axis in ("tp", "dp")]) != found:
+                raise ValueError(
+                    f"the language model's grid has the tensor- and data-parallel sizes {sizes}, "
+                    f"but the schedule's groups have {found}. Pass the language model's groups to "
+                    "the schedule, as pg_collection."
+                )
         for config in self._configs():
             settings.refuse_in_any_module(config, not step.training)
             if step.training and self.are_apart and settings.weighs_by_tokens(config):

@@ -225,6 +225,9 @@ def test_steps_on_two_ranks_with_accumulation_equal_the_whole_batchs(config_file
             has_ids = [{"passage_doc_ids" in x for x in step["window"]} for step in steps]
             assert {True, False} in has_ids or config.dataset.n_passages == 1
             assert_exact(config, steps)
+        too_few = {"dataset.data_type": "eval", "dataset.eval_negative_size": 1}
+        with pytest.raises(ValueError, match=r"dataset\.n_passages is 3"):
+            train(load(config_file, too_few))
 
     run_ranks(2, work)
 

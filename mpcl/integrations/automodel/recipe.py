@@ -85,12 +85,18 @@ class _Microbatch(Chunk):
                 "queries": model(queries | {"run_dummy_vision": False}),
                 "passages": model(passages | {"run_dummy_vision": True}),
             }
+        rows, each = len(arguments["queries"]), self.passages_per_query
+        if len(arguments["passages"]) != rows * each:
+            raise ValueError(
+                f"dataset.n_passages is {each}, but a microbatch has {len(arguments['passages'])} "
+                f"passages for its {rows} queries. Set it to the number that the data gives each."
+            )
         if self.is_multi_vector:
             arguments["query_mask"] = queries["attention_mask"]
             arguments["passage_mask"] = passages["attention_mask"]
         return arguments | {
             "logit_scale": self.scale,
-            "passage_counts": [self.passages_per_query] * len(arguments["queries"]),
+            "passage_counts": [each] * rows,
             "passage_ids": batch["passage_doc_ids"],
         }
 

@@ -24,6 +24,8 @@ __all__ = ["pytree"]
 
 outside_compilation = torch._disable_dynamo
 assert_on_device = torch._assert_async
+# Its number, or -1 outside any.
+current_backward = torch._C._current_graph_task_id
 # torch 2.8 shows a saved tensor only by unpacking it, which would rerun a checkpoint.
 SHOWS_SAVED_TENSORS = hasattr(_autograd.SavedTensor, "data")
 # What nn.Module itself keeps in an instance's dict.

@@ -10,6 +10,7 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.module import Float16Module
 
 import mpcl
@@ -61,6 +62,23 @@ def test_packed_and_padded_batches_give_the_same_loss_and_gradients(pooling):
             results.append([value, *torch.autograd.grad(value, list(model.parameters()))])
         for packed, padded in zip(*results, strict=True):
             assert_equal(packed, padded, 1e-10)
+
+        pack = tokens[real][None], positions[real][None]
+        for mask in (None, torch.ones_like(hidden).triu(1)[None, None]):
+            with pytest.raises(ValueError, match="would cross the packed sequences"):
+                model(*pack, mask, cu_seqlens=bounds)
+
+        # Each row is a sequence of the pack, with its padding.
+        pack, bounds = (tokens.view(1, -1), positions.reshape(1, -1)), torch.arange(0, 43, 7)
+        hidden = ~torch.block_diag(*torch.ones(6, 7, 7).tril()).bool()[None, None]
+        found = model(*pack, hidden, cu_seqlens=bounds, padding_mask=~real.view(1, -1))[0]
+        assert_equal(found, output[0], 1e-10)
+        with pytest.raises(ValueError, match="would pool padding"):
+            model(*pack, hidden, cu_seqlens=bounds, loss_mask=real.view(1, -1))
+        real_bounds = F.pad(lengths.cumsum(0), (1, 0))
+        both = PackedSeqParams("thd", cu_seqlens_q=real_bounds, cu_seqlens_q_padded=bounds)
+        found = model(*pack, hidden, cu_seqlens=both, loss_mask=real.view(1, -1))[0]
+        assert_equal(found, output[0], 1e-10)
 
         with pytest.raises(ValueError, match="takes a GPTModel, once"):
             as_embedder(model)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from megatron.core.distributed import finalize_model_grads
 
 import mpcl
@@ -14,6 +15,8 @@ from tests.harness.compare import assert_equal, relative_error
 from tests.harness.docs import blocks, run_python
 from tests.megatron.mimo_job import (
     LENGTH,
+    ROWS,
+    TOKENS,
     Job,
     Shape,
     batch_of,
@@ -36,6 +39,11 @@ def refused(job, message, **changes):
         job.forward_backward(**changes)
 
 
+def twice(model, batch):
+    call(model, batch)
+    return call(model, batch)
+
+
 def test_colocated_on_two_stages_of_two_replicas():
     def work(cluster):
         job = Job(cluster, ddp=OVERLAP)
@@ -47,6 +55,8 @@ def test_colocated_on_two_stages_of_two_replicas():
         for name in ("loss_mask", "attention_mask"):
             job.call = lambda model, batch, name=name: call(model, batch, **{name: batch["mask"]})
             refused(job, "would pool padding")
+        job.call = twice
+        refused(job, "called the embedder twice")
 
     shape = Shape(dp=2, pp=2, offset=0)
     on_ranks(work, images=shape, audio=shape, language=shape)
@@ -157,6 +167,8 @@ def test_the_bridges_options_and_what_is_refused():
         job = Job(cluster)
         with patched(job, "schedule", global_batch_schedule(mpcl.SeparateTowers(mpcl.ClipLoss()))):
             refused(job, "without SeparateTowers")
+        with patched(job, "call", twice):
+            refused(job, "called the embedder twice")
         refused(job, "differ in num_microbatches", num_microbatches=3 + is_encoder)
         with pytest.raises(ValueError, match="whose modules share their ranks"):
             embed_dataset(job.forward_step, job.model, [0], micro_batch_size=1, **job.keywords)
@@ -186,6 +198,24 @@ def test_the_head_finds_the_padding_or_the_model_is_refused():
         assert relative_error(call(model, batch)[0], expected) > 0.01
         dense = torch.ones(LENGTH, LENGTH).triu(1).bool() | ~real[:, None, None]
         assert_equal(call(model, batch, attention_mask=dense)[0], expected, 1e-12)
+        assert_equal(call(model, batch, padding_mask=~real)[0], expected, 1e-12)
+        with pytest.raises(ValueError, match="attend to padding"):
+            call(model, batch, attention_mask=real.flip(1), pooling_mask=real.flip(1))
+        # Some rows begin with an image, whose tokens are no padding.
+        call(model, batch, pooling_mask=real & (batch["tokens"] != TOKENS["images"]))
+
+        cluster.attends = False  # local attention refuses packs
+        (model,), batch = Job(cluster, config=DRY).chunks, batch_of(0, 1, [])
+        real, positions = batch["mask"], torch.arange(LENGTH).repeat(1, ROWS)
+        found, _ = model(
+            batch["tokens"].view(1, -1),
+            positions,
+            cu_seqlens=F.pad(real.sum(1).cumsum(0), (1, 0))[None],
+            cu_seqlens_padded=LENGTH * torch.arange(ROWS + 1)[None],
+            max_seqlen=torch.tensor([LENGTH]),
+        )
+        assert not real.all()
+        assert_equal(found, call(model, batch, pooling_mask=real)[0], 1e-12)
 
     on_ranks(work, images=Shape(), language=Shape(offset=0))
 

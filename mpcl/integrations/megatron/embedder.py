@@ -5,11 +5,16 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mpcl.integrations.megatron import mimo, padding, private
+from mpcl.comm import Peers, resolve
+from mpcl.integrations.megatron import mimo, private, signs
 from mpcl.integrations.megatron.head import ContrastiveHead
+from mpcl.integrations.megatron.padding import Reading
 
 _Model = TypeVar("_Model")
-_POSITIONAL = ("input_ids", "position_ids", "attention_mask", "decoder_input")
+_POSITIONAL = (
+    *("input_ids", "position_ids", "attention_mask", "decoder_input"),
+    *("labels", "inference_context", "packed_seq_params"),
+)
 
 
 def as_embedder(
@@ -20,7 +25,8 @@ def as_embedder(
     The last stage then returns `(features, logit_scale)`, and any other what it sends on. On every
     stage `forward` also takes `pooling_mask` and `cu_seqlens`, which are the head's. The latter
     defaults to `packed_seq_params`, and the former to the padding in Megatron's `padding_mask` or
-    dense `attention_mask`. Any other sign of padding without a `pooling_mask` is refused.
+    dense `attention_mask`. Any other sign of padding without a `pooling_mask` is refused, as is
+    attention to padding or across a pack. A stage that receives its input runs once on each.
     The other weights keep their names, so a language model's checkpoint loads.
 
     Args:
@@ -37,6 +43,8 @@ def as_embedder(
         if mimo.is_mimo(chunk):
             mimo.make_a_stage(chunk)
             chunk.forward = functools.partial(mimo.embed, chunk)
+        receiver = chunk if mimo.is_mimo(chunk) else chunk.decoder
+        receiver.set_input_tensor = functools.partial(signs.set_input_tensor, receiver)
     return model
 
 
@@ -80,4 +88,13 @@ def _check(chunk: Any) -> None:
 def _embed(chunk: Any, *args: Any, **kwargs: Any) -> Any:
     given = dict(zip(_POSITIONAL, args, strict=False)) | kwargs
     kwargs = {name: x for name, x in kwargs.items() if name not in ("pooling_mask", "cu_seqlens")}
-    return padding.finish_stage(chunk, type(chunk).forward(chunk, *args, **kwargs), given)
+    if not chunk.pre_process:
+        signs.read_input(chunk.decoder)
+    cp = resolve(chunk.pg_collection.cp) if chunk.config.context_parallel_size > 1 else Peers()
+    reading = Reading(chunk, given, cp)
+    if "attention_mask" in kwargs:
+        kwargs["attention_mask"] = reading.attention_mask
+    elif "attention_mask" in given:
+        args = (*args[:2], reading.attention_mask, *args[3:])
+    hidden = type(chunk).forward(chunk, *args, **kwargs)
+    return reading.finish(hidden, reading.mask, reading.packing)

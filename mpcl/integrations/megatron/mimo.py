@@ -4,15 +4,18 @@ import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from mpcl.comm import all_sum, resolve
-from mpcl.integrations.megatron import padding, private
+from mpcl.comm import Peers, all_sum, resolve
+from mpcl.integrations.megatron import private, signs
+from mpcl.integrations.megatron.padding import Reading
 from mpcl.step import patched
 from mpcl.step.graph import with_graph
 
@@ -43,30 +46,33 @@ def make_a_stage(mimo: Any) -> None:
         mimo.modality_submodules.clear()
 
 
-def embed(mimo: Any, *args: Any, pooling_mask: Tensor | None = None, **kwargs: Any) -> Any:
+def embed(mimo: Any, *args: Any, **kwargs: Any) -> Any:
     forward = type(mimo).forward
+    masks = {name: kwargs.pop(name, None) for name in ("pooling_mask", "padding_mask")}
     call = inspect.signature(forward).bind(mimo, *args, **kwargs)
     if mimo.language_model is None:
         return _encode(mimo, call)
     language, scalars = unwrap_model(mimo.language_model), []
-    masks = {name: call.arguments.get(name) for name in ("attention_mask", "loss_mask")}
-    attention_mask = masks["attention_mask"]
-    # Colocated, MimoModel passes none on. The head reads a dense one, so attention must obey it.
-    if is_colocated(mimo) and not padding.is_dense(attention_mask):
-        attention_mask = None
+    if not (is_colocated(mimo) and language.pre_process):
+        signs.read_input(mimo)
+    pack = _pack(call.arguments)
+    given = call.arguments | masks | {"cu_seqlens": None, "packed_seq_params": pack}
+    # It has not yet split anything for context parallelism.
+    reading = Reading(language, given, Peers(), mimo.special_token_ids.values())
 
     def features(*args: Any, loss_mask: Tensor | None, **kwargs: Any) -> Tensor:
         """MimoModel takes its language model's output for one tensor."""
-        kwargs["attention_mask"] = attention_mask
+        kwargs["attention_mask"] = reading.attention_mask  # colocated, it passes none on
         hidden = type(language).forward(language, *args, **kwargs)
-        given = kwargs | masks | {"pooling_mask": loss_mask}
-        if isinstance(output := padding.finish_stage(language, hidden, given), Tensor):
+        # Attention may have been given the padded lengths for the real ones.
+        packing = pack and replace(kwargs["packed_seq_params"], cu_seqlens_q=pack.cu_seqlens_q)
+        if isinstance(output := reading.finish(hidden, loss_mask, packing), Tensor):
             return output
         scalars.extend(output[1:])
         return output[0]
 
     # It passes on no keyword of ours, but it splits this one as it splits the tokens.
-    call.arguments["loss_mask"] = pooling_mask
+    call.arguments |= {"loss_mask": reading.mask, "attention_mask": reading.attention_mask}
     exchange = functools.partial(_exchange, mimo, call.arguments["input_ids"])
     with (
         patched(language, "forward", features),
@@ -75,6 +81,14 @@ def embed(mimo: Any, *args: Any, pooling_mask: Tensor | None = None, **kwargs: A
     ):
         output, _ = forward(*call.args, **call.kwargs)
     return (output, *scalars) if scalars else output
+
+
+def _pack(arguments: dict[str, Any]) -> PackedSeqParams | None:
+    real, padded = (arguments.get(name) for name in ("cu_seqlens", "cu_seqlens_padded"))
+    if real is None:
+        return None
+    padded = None if padded is None else padded.squeeze(0)
+    return PackedSeqParams("thd", cu_seqlens_q=real.squeeze(0), cu_seqlens_q_padded=padded)
 
 
 def _encode(mimo: Any, call: inspect.BoundArguments) -> dict[str, Tensor]:

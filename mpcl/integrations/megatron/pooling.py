@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import Peers, all_max, all_sum
+from mpcl.integrations.megatron.signs import refuse_if
 from mpcl.kernels import Runs, compute_dtype
 from mpcl.losses.common.inputs import INTEGER_DTYPES
 from mpcl.step.private import assert_on_device
 from mpcl.validation import describe
 
 POOLINGS = ("mean", "first", "last")
+_ADDITIVE = (
+    "a pooling mask is true, or 1, on the tokens that count, but this one has negative entries, as "
+    "a mask that is added to attention's scores does. Pass `mask == 0` for such a one."
+)
 
 
 class Split(NamedTuple):
@@ -49,6 +54,8 @@ def pool(hidden: Tensor, pooling: str, mask: Tensor | None, packing: Any, split:
     tokens = torch.where(counted.T[..., None], hidden, 0).to(compute_dtype(hidden.dtype))
     sums = torch.cat([runs.sum(tokens.permute(2, 1, 0)), runs.sum(counted.to(tokens.dtype))[None]])
     sums = _SumOverSequence.apply(sums.flatten(1).T, tp, cp)
+    if mask is not None and mask.dtype.is_signed:
+        refuse_if((mask < 0).any(), _ADDITIVE)
     sums = sums if packing is None else sums[:-1]
     return sums[:, :-1] / sums[:, -1:].detach().clamp(min=1)
 
@@ -57,10 +64,10 @@ def _own_mask(mask: Tensor | None, hidden: Tensor, own: range, tp: Peers) -> Ten
     length, rows, _ = hidden.shape
     if mask is None:
         return hidden.new_ones((rows, length), dtype=torch.bool)
-    if mask.shape != (rows, length * tp.size):
+    if not isinstance(mask, Tensor) or mask.shape != (rows, length * tp.size):
         raise ValueError(
             f"a mask must be [rows, sequence], here [{rows}, {length * tp.size}]; "
-            f"got {list(mask.shape)}."
+            f"got {list(mask.shape) if isinstance(mask, Tensor) else describe(mask)}."
         )
     return mask[:, own.start : own.stop].to(hidden.device, torch.bool)
 
@@ -74,6 +81,16 @@ def positions_in_sequence(index: Tensor, length: Tensor | int, cp: Peers) -> Ten
         return index
     half = length // 2
     return index + torch.where(index < half, cp.rank, 2 * cp.size - 2 - cp.rank) * half
+
+
+def sequences_of(
+    packing: Any, length: int, cp: Peers, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """For each of this rank's `[1, length]` tokens, its sequence and whether it is no padding."""
+    index = torch.arange(length, device=device)
+    split = Split(Peers(), cp)
+    runs, _, is_real = _unpacked(packing, index[:, None, None], index, range(length), split)
+    return runs.row_of[None], is_real[None]
 
 
 def _unpacked(

@@ -21,7 +21,7 @@ from mpcl.integrations.megatron.buckets import (
 )
 from mpcl.integrations.megatron.groups import refuse_model_parallel_peers
 from mpcl.integrations.megatron.once import Once, Plan, run_with_plan
-from mpcl.integrations.megatron.padding import PaddingWatch
+from mpcl.integrations.megatron.signs import Watch
 from mpcl.integrations.megatron.training_loop import TrainingLoop, undo_if_rerun
 from mpcl.losses.common.base import Loss
 from mpcl.step import (
@@ -99,7 +99,7 @@ def global_batch_schedule(
                     prefetching(call.modules.wrappers),
                 ):
                     run(num_microbatches=counts.first, forward_only=True)
-                call.check_padding(step)
+                call.check_signs(step)
 
                 step.compute_loss(call.loss_scale() if training else 1.0)
 
@@ -113,7 +113,7 @@ def global_batch_schedule(
                         run(num_microbatches=sum(counts), forward_only=False)
             if training:
                 if step.most.once:
-                    call.check_padding(step)
+                    call.check_signs(step)
                 step.conclude()
                 step.check_gradients(replicated_gradients(call.modules.replicated, config))
                 plan.learn(step)
@@ -140,7 +140,7 @@ class _Call:
         self._tower = functools.partial(plan.tower, given=given)
         self._keywords, self._training = keywords, training
         self._loop = TrainingLoop(keywords["forward_step_func"])
-        self.modules, self._padding = modules_of(self.parts, keywords), PaddingWatch(self.counts)
+        self.modules, self._signs = modules_of(self.parts, keywords), Watch(self.counts)
         self._groups = self.modules.groups
         self._weighs_by_tokens = training and settings.weighs_by_tokens(self.config)
         self._tokens = 1
@@ -198,11 +198,9 @@ class _Call:
         if self._weighs_by_tokens:
             self._tokens = keywords["seq_length"] * keywords["micro_batch_size"] // groups.cp.size()
 
-    def check_padding(self, step: Step) -> None:
+    def check_signs(self, step: Step) -> None:
         with step.faults.recording():
-            self._padding.check(
-                resolve(self._groups.pp, step.objective.timeout), step.layout.device
-            )
+            self._signs.check(resolve(self._groups.pp, step.objective.timeout), step.layout.device)
 
     def schedule(self, **changes: Any) -> Any:
         """Megatron's own."""
@@ -260,7 +258,7 @@ class _Call:
                 return modules.sent(turn), loss_func
             return turn.result * self._factor if step.has_loss else turn.result, loss_func
 
-        with modules.in_step(), self._padding.wrappers(self.parts), ExitStack() as stack:
+        with modules.in_step(), self._signs.wrappers(self.parts), ExitStack() as stack:
             for part in self.parts:
                 own = get_attr_wrapped_model(part, "set_input_tensor")
                 watch = functools.partial(set_input_tensor, part, own)
@@ -296,7 +294,7 @@ class _Call:
         is_replay = step.has_loss and not key.once
         with (
             tape.running_tower(self._tower(key)),
-            self._padding.microbatch(key),
+            self._signs.microbatch(key),
             self._loop.not_counting() if is_replay else nullcontext(),
             # Routers log only a forward that builds a graph.
             private.not_logging_moe()

@@ -61,6 +61,12 @@ def saved_arguments():
             f"{args.load} is not from pretrain_embedding.py or pretrain_siglip.py. For a model of "
             "your own, call embed_dataset as this script does."
         )
+    if found[1].ckpt_format != "torch_dist":  # Megatron would leave layers unloaded in silence
+        raise SystemExit(
+            f"{args.load} has --ckpt-format {found[1].ckpt_format}, which opens only in training's "
+            "layout. Resume training from it with --ckpt-convert-format torch_dist and "
+            "--ckpt-convert-save, and load that."
+        )
     return found[1]
 
 
@@ -144,7 +150,11 @@ def open_inputs(args, is_siglip):
             inputs["images"] = Pictures(args.images, args.img_h)
         args.output.parent.mkdir(parents=True, exist_ok=True)
     except (DataError, OSError) as error:
-        raise SystemExit(str(error)) from None
+        has_key = re.search(r"\bdata\.\w+", str(error))
+        advice = " This script has no such key: give it UTF-8, and a column `filepath`."
+        raise SystemExit(f"{error}{advice if has_key else ''}") from None
+    if args.output.is_dir():
+        raise SystemExit(f"--output {args.output} is a folder. Name a file.")
     if not inputs:
         raise SystemExit("There is nothing to embed. Pass --texts, --queries or --images.")
     return inputs
@@ -166,8 +176,10 @@ class Export(Callback):
         if any(x is None for x in features.values()):  # all ranks but one
             return
         if "images" in features:
-            names = "".join(f"{picture.name}\n" for picture in self.inputs["images"].source)
-            args.output.with_suffix(".images.txt").write_text(names, "utf-8", "surrogateescape")
+            # A line break in a name would shift the rows after it.
+            names = ("\\n".join(x.name.splitlines()) + "\n" for x in self.inputs["images"].source)
+            listing = args.output.with_suffix(".images.txt")
+            listing.write_text("".join(names), "utf-8", "surrogateescape")
         partial = args.output.with_name(f"{args.output.name}.partial")
         safetensors.torch.save_file(features, partial)
         partial.replace(args.output)

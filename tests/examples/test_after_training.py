@@ -159,6 +159,10 @@ def test_recall_and_new_features_are_one_float64_processs_in_any_layout(script, 
             embed(2, load=tmp_path / "tensor", output=tmp_path / "none", **inputs)
         with pytest.raises(AssertionError, match="Found no checkpoint"):
             embed(1, load=tmp_path / "images", output=tmp_path / "none", **inputs)
+        legacy = {"ckpt-format": "torch", "train-iters": 1, "save-interval": 1, "eval-iters": 0}
+        pretrain(script, 1, options | legacy | {"save": tmp_path / "legacy"})
+        with pytest.raises(AssertionError, match="--ckpt-convert-format torch_dist"):
+            embed(1, load=tmp_path / "legacy", output=tmp_path / "none", **inputs)
         assert not list(tmp_path.glob("none*"))
 
 
@@ -199,5 +203,8 @@ def test_a_script_of_ones_own_starts_megatron_and_gives_negatives_in_any_form():
                 assert list(context.total_loss_dict.values()) == [0, 1, 1, 1] and model.training
             with pytest.raises(ValueError, match="one tensor with the 3 rows"):
                 embed_dataset(forward_step, model, dataset, micro_batch_size=3)
+            for shard in (dataset[rank:6:2], dataset[: 5 + rank]):
+                with pytest.raises(mpcl.RankMismatchError, match="the same, whole dataset"):
+                    embed_dataset(forward_step, model, shard, micro_batch_size=3)
 
     run_ranks(2, work, timeout=60)

@@ -33,6 +33,7 @@ from mpcl.step import (
     copy_batch,
     patched,
 )
+from mpcl.validation import whole
 
 
 class PipelineLoss:
@@ -102,6 +103,7 @@ class PipelineLoss:
         """
         _refuse_other_engines(engine)
         count = engine.micro_batches if num_micro_batches is None else num_micro_batches
+        whole("num_micro_batches", count, 1)
         features: list[Any] | None = [] if return_features else None
         value, _ = self._run(engine, data_iter, count, training=False, features=features)
         return (value, features) if return_features else value

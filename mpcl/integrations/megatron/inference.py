@@ -1,7 +1,8 @@
 """Runs a model over every record of a dataset once, in any layout."""
 
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from megatron.core.utils import get_model_config
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mpcl.comm import all_gather
+from mpcl.comm import all_gather, gather_objects, resolve
+from mpcl.errors import RankMismatchError
 from mpcl.integrations.megatron.bridges import SeparateModules, modules_of
 from mpcl.integrations.megatron.groups import Groups
 from mpcl.integrations.megatron.schedule import global_batch_schedule
 from mpcl.step import patched
+from mpcl.step.output import leaves_of
 from mpcl.validation import describe, whole
 
 # The ranks meet after so many microbatches for each stage, which keeps the pipeline's bubble small.
@@ -84,6 +87,7 @@ def rounds(
     """
     parts, groups, total = _parts(model), groups_of(model, keywords), len(dataset)
     config, replicas = get_model_config(parts[0]), groups.dp.size()
+    _refuse_shards(dataset, groups)
     if not total:
         raise ValueError("the dataset is empty. Give every rank the same, whole dataset.")
     # Virtual stages take microbatches in groups.
@@ -139,6 +143,29 @@ def rounds(
                 **{"seq_length": 1} | keywords,  # which variable_seq_lengths does not read
             )
             yield taken
+
+
+def _refuse_shards(dataset: Any, groups: Groups) -> None:
+    found = gather_objects(resolve(groups.dp), [len(dataset), _checksum(dataset)])
+    lengths, checksums = map(set, zip(*found, strict=True))
+    if len(lengths) > 1 or (len(checksums) > 1 and None not in checksums):
+        raise RankMismatchError(
+            "the data-parallel ranks' datasets differ in their length or their first record. Give "
+            "every rank the same, whole dataset: each takes its share."
+        )
+
+
+def _checksum(dataset: Any) -> int | None:
+    """Of the first record, unless that is random or cannot be read."""
+
+    def read() -> int:
+        leaves = leaves_of(dataset[0]).values()
+        arrays = [x.tolist() for x in leaves if hasattr(x, "tolist")]
+        return zlib.crc32(ascii([arrays, [x for x in leaves if isinstance(x, str | int)]]).encode())
+
+    with suppress(Exception):  # the step raises it on all ranks
+        return first if (first := read()) == read() else None
+    return None
 
 
 def _parts(model: Any) -> list[Any]:

@@ -96,7 +96,12 @@ def state_to_save(loss: object, replicas: Peers, stages: Peers | None = None) ->
             state = _from_bytes(own)
         else:
             state = {_FORMAT: _BY_RANK, "ranks": list(map(_from_bytes, _gathered(replicas, own)))}
-    return state if stages is None else _from_bytes(_gathered(stages, _as_bytes(state))[-1])
+    return state if stages is None else state_of_rank(stages, stages.size - 1, state)
+
+
+def state_of_rank(peers: Peers, source: int, own: dict[str, Any]) -> dict[str, Any]:
+    """What `source` has passed as `own`, on every rank."""
+    return _from_bytes(_gathered(peers, _as_bytes(own if peers.rank == source else {}))[source])
 
 
 def is_state_of(loss: nn.Module, state: Mapping[str, Any]) -> bool:

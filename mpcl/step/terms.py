@@ -4,6 +4,7 @@ A microbatch of `once` runs backward before the later ones have been counted. So
 microbatches announce its count, as `(None, count)`, or the step must go without `once`.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -117,11 +118,7 @@ class Terms:
         return x
 
     def _weight(self) -> int:
-        replicas, *others = self._axes()
-        weight = replicas.size
-        for peers in others:
-            weight *= peers.size
-        return weight if self._averages else 1
+        return math.prod(peers.size for peers in self._axes()) if self._averages else 1
 
 
 def by_name(outputs: Iterable[Output]) -> dict[str, Pairs]:

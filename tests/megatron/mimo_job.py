@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.distributed import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -38,6 +38,7 @@ from torch import nn
 
 import mpcl
 from mpcl.integrations.megatron import as_embedder, cpu_mode, global_batch_schedule
+from mpcl.integrations.megatron.private import make_memory_buffer
 from mpcl.step import patched
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
@@ -211,7 +212,7 @@ class Cluster:
         self.groups = {name: groups_of(grid) for name, grid in self.grids.items()}
         self.own = {name: x for name, x in self.groups.items() if x}
         self.is_separate, self.attends = len(self.own) < len(shapes), shapes["language"].cp == 1
-        parallel_state._set_global_memory_buffer()  # for local attention; it has no groups
+        make_memory_buffer()
         alone, _ = dist.new_subgroups(1)
         names = ProcessGroupCollection.__dataclass_fields__
         self.alone = ProcessGroupCollection(**dict.fromkeys(names, alone))

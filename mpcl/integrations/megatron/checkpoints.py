@@ -4,23 +4,20 @@ import copy
 import importlib
 import importlib.util
 import inspect
-import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy
-import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import nn
 
-from mpcl.comm import Peers, all_gather, gather_objects, resolve
+from mpcl.comm import Peers, gather_objects, resolve
 from mpcl.extras import require
 from mpcl.integrations.megatron import private
 from mpcl.step import patched
-from mpcl.step.loss_state import load_saved_state, state_to_save
+from mpcl.step.loss_state import load_saved_state, state_of_rank, state_to_save
 from mpcl.step.whole_batch import WholeBatch
 
 # On Megatron-LM's `args` and on Bridge's `TrainState`, which every format stores and gives back.
@@ -148,14 +145,9 @@ def _has_language_model(given: dict[str, Any]) -> bool:
 
 def _of_language_model(state: dict[str, Any], has_it: bool) -> dict[str, Any]:
     """Rank 0 writes, and may be an encoder's."""
-    world, file = resolve(dist.group.WORLD), io.BytesIO()
-    if (source := gather_objects(world, has_it).index(True)) == 0:
-        return state
-    if source == world.rank:
-        torch.save(state, file)
-    own = torch.tensor(numpy.frombuffer(file.getvalue(), numpy.uint8), device=world.device())
-    data = all_gather(own, dist.group.WORLD, grad="none").cpu().numpy().tobytes()
-    return torch.load(io.BytesIO(data), weights_only=True)
+    world = resolve(dist.group.WORLD)
+    source = gather_objects(world, has_it).index(True)
+    return state_of_rank(world, source, state) if source else state
 
 
 def _replicas(group: Any) -> Peers:

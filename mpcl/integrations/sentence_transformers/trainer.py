@@ -55,6 +55,7 @@ class SentenceTransformerTrainer(WindowTrainer, _Original):  # type: ignore[misc
         return (WindowTrainer if self._ours else _Original).training_step(self, *args, **kwargs)
 
     def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
+        batches = [batch.inputs for batch in batches]
         losses = [self._loss_of(batch) for batch in batches]
         total = torch.zeros((), device=self.args.device)
         for batch, loss in zip(batches, losses, strict=True):

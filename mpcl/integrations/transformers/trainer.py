@@ -11,7 +11,7 @@ from transformers import Trainer
 
 from mpcl.comm import resolve
 from mpcl.integrations.accelerate import run_step
-from mpcl.integrations.transformers.window import WindowTrainer
+from mpcl.integrations.transformers.window import Batch, WindowTrainer
 from mpcl.kernels import compute_dtype
 from mpcl.step import (
     Keep,
@@ -81,8 +81,8 @@ class ContrastiveTrainer(WindowTrainer):
                 )
             loss.to(self.args.device)
 
-    def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
-        chunks = list(map(self._split, batches))
+    def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
+        chunks = [self._split(batch.inputs) for batch in batches]
         step = run_step(
             self.accelerator, model, self.loss, chunks, (), self._arguments, 1.0, **self._options
         )

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
 from mpcl.extras import require
-from mpcl.step import patched
+from mpcl.integrations.transformers.sharding import shardable
 
 # What the Trainers call or override. An override of a name that is gone would never run.
 PRIVATE_NAMES = """
@@ -19,18 +19,29 @@ PRIVATE_NAMES = """
 """
 
 
+class Batch(NamedTuple):
+    """One device's batch. Filler only keeps a rank in step with the others: no row of it counts."""
+
+    inputs: Any
+    is_filler: bool = False
+
+
 class WindowTrainer(Trainer):
-    """A subclass writes `train_on_window`."""
+    """A subclass writes `train_on_window` and `evaluate_batch`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require("transformers", Trainer, PRIVATE_NAMES)
-        self._window: list[Any] = []
+        self._window: list[Batch] = []
         # Each stat's values since the last log.
         self._unlogged: dict[str, list[Tensor]] = defaultdict(list)
         super().__init__(*args, **kwargs)
 
-    def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
+    def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
         """Add the gradient of the loss of all ranks' `batches`, and return that loss."""
+        raise NotImplementedError
+
+    def evaluate_batch(self, model: nn.Module, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The loss of one batch from each rank, and this rank's features for `compute_metrics`."""
         raise NotImplementedError
 
     def refuse_own_loss(self, owner: type) -> None:
@@ -57,7 +68,7 @@ class WindowTrainer(Trainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        self._window.append(self._prepare_inputs(inputs))
+        self._window.append(Batch(self._prepare_inputs(inputs)))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         model.train()
@@ -79,13 +90,3 @@ class WindowTrainer(Trainer):
             logs = logs | {name: torch.stack(x).mean().item() for name, x in self._unlogged.items()}
             self._unlogged.clear()
         super().log(logs, *args, **kwargs)
-
-
-def shardable(model: nn.Module) -> AbstractContextManager[None]:
-    """Accelerate's FSDP2 takes any model for a language model, and shards its two ends apart."""
-    if isinstance(model, nn.Sequential):
-        # It would take a SentenceTransformer's Normalize, which cannot be sharded, for the end.
-        return patched(model, "base_model_prefix", "none")
-    # CLIPModel has no input embeddings, and SiglipModel's are sharded with their parent.
-    has_towers = hasattr(model, "logit_scale")
-    return patched(model, "get_input_embeddings", lambda: None) if has_towers else nullcontext()

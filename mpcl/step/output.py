@@ -203,7 +203,7 @@ def _checked_report(report: Any) -> dict[str, Any]:
     if not isinstance(report, Mapping):
         raise ValueError(f"{REPORT} must be a dict of numbers by name; got {describe(report)}.")
     for name, x in report.items():
-        if not isinstance(name, str) or name == "loss" or not is_scalar(x):
+        if not isinstance(name, str) or name == "loss" or not (x is None or is_scalar(x)):
             raise ValueError(
                 f'{REPORT} takes a number or a one-element tensor under any name but "loss"; '
                 f"got {describe(x)} under {name!r}."

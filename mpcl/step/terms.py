@@ -99,7 +99,7 @@ class Terms:
         columns: dict[str, list[Any]] = {}
         for report in reports:
             for name, x in report.items():
-                columns.setdefault(name, []).append(x)
+                columns.setdefault(name, []).extend([] if x is None else [x])
         if not (names := sorted(columns)):
             return {}
         zero = like.new_zeros((), dtype=torch.promote_types(like.dtype, torch.float32))

@@ -1,7 +1,5 @@
 """A `Trainer` for any model whose output gives a contrastive loss its arguments."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +9,7 @@ from transformers import Trainer
 
 from mpcl.comm import resolve
 from mpcl.integrations.accelerate import run_step
+from mpcl.integrations.transformers.microbatch import Microbatch, without_rows
 from mpcl.integrations.transformers.window import Batch, WindowTrainer
 from mpcl.kernels import compute_dtype
 from mpcl.step import (
@@ -25,18 +24,8 @@ from mpcl.step import (
 from mpcl.step.loss_state import load_saved_state, state_to_save
 from mpcl.step.output import Output, copying_outputs
 from mpcl.step.private import own_parameters
-from mpcl.step.sequential import Chunk
 
 _LOSS_STATE = "mpcl_loss.pt"
-
-
-@dataclass
-class _Batch(Chunk):
-    for_model: dict[str, Any]
-    for_loss: dict[str, Any]
-
-    def run(self, model: nn.Module) -> Any:
-        return model(**self.for_model)
 
 
 class ContrastiveTrainer(WindowTrainer):
@@ -82,40 +71,34 @@ class ContrastiveTrainer(WindowTrainer):
             loss.to(self.args.device)
 
     def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
-        chunks = [self._split(batch.inputs) for batch in batches]
+        chunks = [self._split(x) for x in [x for x in batches if not x.is_filler] or batches[:1]]
         step = run_step(
             self.accelerator, model, self.loss, chunks, (), self._arguments, 1.0, **self._options
         )
         self.note(step.stats)
         return step.value
 
-    def prediction_step(
-        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
-    ) -> tuple[Tensor, Any, Any]:
-        batch = self._split(self._prepare_inputs(inputs))
+    def evaluate_batch(self, model: nn.Module, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        chunk = self._split(batch)
         # Inside the model's forward, where a sharded parameter is whole.
-        mapping = copying_outputs(self.model, lambda output: self._arguments(output, batch))
+        mapping = copying_outputs(self.model, lambda output: self._arguments(output, chunk))
         with torch.no_grad(), mapping:
-            value, arguments = Objective(self.loss).evaluate(batch.run(model))
-        if prediction_loss_only:
-            return value, None, None
-        features = [x for x in arguments if isinstance(x, Tensor)][:2]
-        # Without labels the Trainer would not call `compute_metrics`.
-        labels = inputs.get("labels", features[0].new_zeros(len(features[0])))
-        return value, tuple(features), labels
+            value, arguments = Objective(self.loss).evaluate(chunk.run(model))
+        return value, tuple(x for x in arguments if isinstance(x, Tensor))[:2]
 
-    def _split(self, inputs: Mapping[str, Any]) -> _Batch:
-        for_loss = {name: inputs[name] for name in self._loss_keys if name in inputs}
-        return _Batch({name: x for name, x in inputs.items() if name not in for_loss}, for_loss)
+    def _split(self, batch: Batch) -> Microbatch:
+        for_loss = {name: batch.inputs[name] for name in self._loss_keys if name in batch.inputs}
+        for_model = {name: x for name, x in batch.inputs.items() if name not in for_loss}
+        return Microbatch(for_model, for_loss, batch.is_filler)
 
-    def _arguments(self, output: Any, batch: _Batch) -> Any:
+    def _arguments(self, output: Any, chunk: Microbatch) -> Any:
         if self._outputs:
-            output = self._outputs(output, batch.for_model | batch.for_loss)
+            output = self._outputs(output, chunk.for_model | chunk.for_loss)
         elif hasattr(output, "image_embeds") and hasattr(output, "text_embeds"):
             output = self._of_two_towers(output)
-        return (
-            {**batch.for_loss, **Output.of(output, self._spec).arguments} if self._spec else output
-        )
+        if self._spec:
+            output = {**chunk.for_loss, **Output.of(output, self._spec).arguments}
+        return without_rows(output, self._spec) if chunk.is_filler else output
 
     def _of_two_towers(self, output: Any) -> tuple[Tensor, ...]:
         # Under PEFT and the engines' wrappers too.

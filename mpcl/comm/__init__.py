@@ -6,6 +6,7 @@ from mpcl.comm.collectives import (
     global_mean,
     neighbour_exchange,
     neighbour_exchange_bidir,
+    scatter_bytes,
     swap,
 )
 from mpcl.comm.exchange import EXCHANGES, Walker, open_exchange
@@ -70,6 +71,7 @@ __all__ = [
     "raise_any_error",
     "resolve",
     "return_gradients",
+    "scatter_bytes",
     "share_status",
     "swap",
     "taking_part",

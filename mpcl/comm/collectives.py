@@ -123,6 +123,26 @@ def swap(
     return tuple(_Swap.apply(peers, None, transfers, *tensors))
 
 
+def scatter_bytes(peers: Peers, messages: Sequence[bytes] | None, device: torch.device) -> bytes:
+    """The first rank passes a message for each rank, the others None. Each gets its own."""
+    device = peers.device(device)
+    own = [0] * peers.size if messages is None else [len(x) for x in messages]
+    length = int(wire.all_max(peers, torch.tensor(own, device=device))[peers.rank])
+    if messages is None:
+        buffer = torch.empty(length, dtype=torch.uint8, device=device)
+        wire.start_hop(peers, [], [(buffer, 0)]).wait()
+        if received := bytearray(length):
+            torch.frombuffer(received, dtype=torch.uint8).copy_(buffer)
+        return bytes(received)
+    sends = [
+        (torch.frombuffer(bytearray(x), dtype=torch.uint8).to(device), rank)
+        for rank, x in enumerate(messages)
+        if rank and x
+    ]
+    wire.start_hop(peers, sends, []).wait()
+    return messages[0]
+
+
 def _shift(
     peers: Peers, caller: str, tensors: Mapping[str, Tensor], shifts: Sequence[int]
 ) -> tuple[Tensor, ...]:

@@ -1,21 +1,26 @@
 """What both Trainers share: they hold an accumulation window's batches until its last one."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+import transformers.trainer
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from transformers import Trainer
 
+from mpcl.comm import all_gather
 from mpcl.extras import require
+from mpcl.integrations.transformers.loader import Loader
 from mpcl.integrations.transformers.sharding import shardable
+from mpcl.step import patched
 
 # What the Trainers call or override. An override of a name that is gone would never run.
 PRIVATE_NAMES = """
-    _load_rng_state _prepare_for_training _prepare_inputs _save_rng_state
-    _set_signature_columns_if_needed
+    _get_eval_sampler _load_rng_state _prepare_for_training _prepare_inputs _save_rng_state
+    _set_signature_columns_if_needed _track_num_input_tokens
 """
 
 
@@ -26,12 +31,44 @@ class Batch(NamedTuple):
     is_filler: bool = False
 
 
+class _Evaluation:
+    """Gathers each rank's real rows. Accelerate would cut them by the number of samples."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader, self.samples, self.loss_is_next = loader, 0, False
+
+    @property
+    def is_filler(self) -> bool:
+        return self.loader.samples == 0
+
+    def gather(self, data: Any) -> Any:
+        if not self.loss_is_next:
+            return recursively_apply(self._rows, data, error_on_other_type=True)
+        # The Trainer repeats a batch's loss for a full batch's samples, and takes the mean of all.
+        losses = self._rows(data[:1].repeat(self.loader.samples))
+        self.samples, self.loss_is_next = self.samples + len(losses), False
+        return losses
+
+    def _rows(self, x: Tensor) -> Tensor:
+        return all_gather(_no_rows(x) if self.is_filler else x, self.loader.group, grad="none")
+
+
+def _no_rows(x: Tensor) -> Tensor:
+    return torch.atleast_1d(x)[:0]
+
+
 class WindowTrainer(Trainer):
     """A subclass writes `train_on_window` and `evaluate_batch`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         require("transformers", Trainer, PRIVATE_NAMES)
+        require("transformers", transformers.trainer, "skip_first_batches")
         self._window: list[Batch] = []
+        self._loader: Loader | None = None
+        # Which of the window's coming batches are filler, and whether the latest was.
+        self._fillers: list[bool] = []
+        self._ran_filler = False
+        self._evaluation: _Evaluation | None = None
         # Each stat's values since the last log.
         self._unlogged: dict[str, list[Tensor]] = defaultdict(list)
         super().__init__(*args, **kwargs)
@@ -61,14 +98,57 @@ class WindowTrainer(Trainer):
         with shardable(self.model) if self.is_fsdp_enabled else nullcontext():
             return super()._prepare_for_training(*args, **kwargs)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        self._window = []  # a callback may have stopped the last one halfway
-        return super().get_batch_samples(*args, **kwargs)
+    def own_loader(self, given: Any, is_training: bool) -> Loader:
+        """What the Trainer runs on in place of `given`."""
+        if isinstance(given, Loader):
+            return given
+        if not getattr(given, "persistent_workers", False):
+            return Loader(given, self.accelerator)
+        if not hasattr(given, "mpcl_loader"):  # so that its workers do persist
+            given.mpcl_loader = Loader(given, self.accelerator)
+        return given.mpcl_loader  # type: ignore[no-any-return]
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        theirs, skip_theirs = self.get_train_dataloader, transformers.trainer.skip_first_batches
+
+        def get_loader() -> Loader:
+            self._loader = self.own_loader(theirs(), is_training=True)
+            return self._loader
+
+        def skip(loader: Any, batches: int) -> Any:
+            if isinstance(loader, Loader):
+                return loader.skip(batches, self.args.gradient_accumulation_steps)
+            return skip_theirs(loader, batches)
+
+        # On the instance, so that it also comes after a subclass's `get_train_dataloader`.
+        with (
+            patched(self, "get_train_dataloader", get_loader),
+            patched(transformers.trainer, "skip_first_batches", skip),
+            patched(self, "_loader", None),
+        ):
+            return super().train(*args, **kwargs)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._window, self._fillers = [], []  # a callback may have stopped the last one halfway
+        return super().get_batch_samples(map(self._noted, epoch_iterator), *args, **kwargs)
+
+    def _noted(self, inputs: Any) -> Any:
+        if self._loader is not None:
+            samples, self._loader.samples = self._loader.samples, None
+            if samples is None:
+                raise ValueError(
+                    "a batch did not come from the training data loader, so mpcl cannot tell "
+                    "whether its rows are filler. A get_resumed_dataloader of your own must return "
+                    "the loader that it gets, or what the Trainer's makes of it."
+                )
+            self._fillers.append(not samples)
+        return inputs
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        self._window.append(Batch(self._prepare_inputs(inputs)))
+        self._ran_filler = bool(self._fillers) and self._fillers.pop(0)
+        self._window.append(Batch(self._prepare_inputs(inputs), self._ran_filler))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         model.train()
@@ -79,6 +159,38 @@ class WindowTrainer(Trainer):
             torch.get_device_module(self.args.device).empty_cache()
         batches, self._window = self._window, []
         return self.train_on_window(model, batches).to(self.args.device, torch.float32)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self._ran_filler:
+            inputs = recursively_apply(_no_rows, inputs)
+        super()._track_num_input_tokens(inputs)
+
+    def _get_eval_sampler(self, *args: Any, **kwargs: Any) -> None:
+        """In order. Under `group_by_length` the Trainer would shuffle its predictions."""
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        evaluation = _Evaluation(self.own_loader(dataloader, is_training=False))
+        with (
+            patched(self, "_evaluation", evaluation),
+            patched(self, "gather_function", evaluation.gather),
+        ):
+            output = super().evaluation_loop(evaluation.loader, *args, **kwargs)
+        return output._replace(num_samples=evaluation.samples or output.num_samples)
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Tensor, Any, Any]:
+        evaluation = self._evaluation
+        batch = Batch(self._prepare_inputs(inputs), bool(evaluation and evaluation.is_filler))
+        with torch.no_grad():
+            value, features = self.evaluate_batch(model, batch)
+        if evaluation:
+            evaluation.loss_is_next = True
+        if prediction_loss_only or not features:
+            return value, None, None
+        if (labels := batch.inputs.get("labels")) is None:
+            labels = features[0].new_zeros(len(features[0]))  # or `compute_metrics` is not called
+        return value, features, recursively_apply(_no_rows, labels) if batch.is_filler else labels
 
     def note(self, stats: Mapping[str, Tensor]) -> None:
         """Their means go into the next log of the training loss."""

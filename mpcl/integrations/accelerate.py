@@ -77,10 +77,7 @@ def run_step(
                 "Pass the model that accelerator.prepare returned."
             )
     # Accelerate puts its autocast inside the model's forward.
-    engine.layout.dtypes = [
-        *engine.layout.dtypes,
-        _AUTOCAST_DTYPES.get(accelerator.mixed_precision),
-    ]
+    engine.layout.dtypes = [*engine.layout.dtypes, autocast_dtype(accelerator)]
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance, "weight": weight}
     step = sequential.run_step(engine, loss, chunks, once, outputs, **options)
     if has_deepspeed:
@@ -88,6 +85,10 @@ def run_step(
         if steps:  # as `accelerator.backward` does: its optimizer's step is a no-op
             model.step()  # type: ignore[operator]
     return step
+
+
+def autocast_dtype(accelerator: Accelerator) -> torch.dtype | None:
+    return _AUTOCAST_DTYPES.get(accelerator.mixed_precision)
 
 
 def refuse_other_layouts(accelerator: Accelerator, model: nn.Module) -> None:

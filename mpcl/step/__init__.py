@@ -1,6 +1,6 @@
 """The step that makes microbatches one batch. Read `step.py` first, then `sequential.py`."""
 
-from mpcl.step.faults import DataEnded, Faults
+from mpcl.step.faults import DataEnded, Faults, Restart
 from mpcl.step.keep import Keep
 from mpcl.step.layout import Counts, Key, Layout
 from mpcl.step.objective import LossLike, Objective
@@ -24,6 +24,7 @@ __all__ = [
     "Outputs",
     "RandomState",
     "ReplayTolerance",
+    "Restart",
     "Stage",
     "Step",
     "UnknownCounts",

@@ -20,6 +20,10 @@ class DataEnded(ValueError):
     """An iterator had no batch left when the step began."""
 
 
+class Restart(Exception):
+    """An adapter's loss raises it on all ranks, to have the model put back for another attempt."""
+
+
 _ENDED, _MISMATCH, _FAILURE = 1, 2, 3
 
 

@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcl.extras import require
+from mpcl.step.patch import patched
 
 __all__ = ["pytree"]
 
@@ -69,6 +70,16 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def uncompiled(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
+
+
+def calling_forward_alone(module: nn.Module) -> Any:
+    """A context in which a call of the module skips its hooks and its compiled code."""
+    return patched(module, "_compiled_call_impl", lambda *x, **y: module.forward(*x, **y))
+
+
+def collectives_so_far(group: Any) -> int:
+    """Those that anyone has started in a process group."""
+    return 0 if group is None else group._get_sequence_number_for_group()
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

@@ -142,7 +142,9 @@ def run_step(
                             step.add(key, given.forward(engine, key))
                     engine.after_first_forward(key)
 
-                step.compute_loss(engine.loss_scale())
+                # The loss's own parameters get their gradient here, and not from a surrogate.
+                has_weight = engine.layout.loss_may_learn and weight and not step.towers
+                step.compute_loss(engine.loss_scale() * (weight if has_weight else 1))
 
                 keys, has_graph = step.backward_order(engine.reduces_every_backward), False
                 for key in keys:

@@ -29,7 +29,7 @@ from mpcl.comm import Peers, Span, resolve
 from mpcl.step import keep as keeping
 from mpcl.step.census import Place
 from mpcl.step.checks import FIRST_AUDITS, Checks
-from mpcl.step.faults import Faults, fewest_groups
+from mpcl.step.faults import Faults, Restart, fewest_groups
 from mpcl.step.gradients import GradientCache, zero_gradients
 from mpcl.step.graph import reaches_only
 from mpcl.step.keep import Budget, InputSizes, Keep, Limits
@@ -126,6 +126,8 @@ class Step:
     def _end(self, kind: type[BaseException] | None) -> None:
         with self._stack as afterwards:
             afterwards.callback(self._let_go)
+            if kind is Restart:
+                self.rewind()
             # A built-in loss sees its own value, on the device.
             may_not_know = self.objective.advances and not self.objective.is_built_in
             if kind is not None or (may_not_know and not self.value.isfinite()):

@@ -1,4 +1,4 @@
-"""sentence-transformers' cached losses and its trainer, under their own names, on mpcl's step."""
+"""sentence-transformers' trainers under their own names, with the window as a loss's batch."""
 
 from mpcl.extras import needs_extra
 
@@ -7,10 +7,16 @@ with needs_extra("sentence-transformers"):
         CachedGISTEmbedLoss,
         CachedMultipleNegativesRankingLoss,
     )
-    from mpcl.integrations.sentence_transformers.trainer import SentenceTransformerTrainer
+    from mpcl.integrations.sentence_transformers.trainer import (
+        MultiVectorEncoderTrainer,
+        SentenceTransformerTrainer,
+        SparseEncoderTrainer,
+    )
 
 __all__ = [
     "CachedGISTEmbedLoss",
     "CachedMultipleNegativesRankingLoss",
+    "MultiVectorEncoderTrainer",
     "SentenceTransformerTrainer",
+    "SparseEncoderTrainer",
 ]

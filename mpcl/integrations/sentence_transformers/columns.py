@@ -1,109 +1,159 @@
-"""Cuts batches of columns into mini-batches of texts of like length."""
+"""Cuts a column of a window into mini-batches of texts of like length."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from sentence_transformers.base.losses import gradcache
 from torch import Tensor, nn
 
-from mpcl.extras import require
+from mpcl.integrations.sentence_transformers import private
+from mpcl.integrations.sentence_transformers.features import (
+    Features,
+    Padding,
+    by_token,
+    constants,
+    count_rows,
+    is_plain,
+    spans,
+    trimmed,
+)
 from mpcl.step.sequential import Chunk
 
-Features = dict[str, Any]
-_PRIVATE_NAMES = "_create_minibatch _get_batch_size _minibatch_ranges"
+# One more forward must save this many tokens of padding. On a GPU fewer cannot hide its launches.
+_TOKENS_OF_A_FORWARD_ON_CPU, _TOKENS_OF_A_FORWARD = 128, 4096
 
 
 @dataclass
 class MiniBatch(Chunk):
-    """Some texts of one column. `side` is the loss's argument that they are."""
+    """Some rows of one column, for the loss's argument `name`."""
 
-    side: str
     features: Features
-    # Fewer than the texts where one only stands in, since a model may not take an empty batch.
+    # 0 where it only stands in, since a model may not take an empty batch.
     rows: int
+    name: str = ""
+    keywords: dict[str, Any] = field(default_factory=dict)
     # The loss's other arguments that come with these rows.
     more: dict[str, Any] = field(default_factory=dict)
 
     def run(self, model: nn.Module) -> Any:
-        return model(dict(self.features))  # it writes its outputs into the dict
+        return model(dict(self.features), **self.keywords)  # it writes its outputs into the dict
+
+    def take(self, output: Features, name: str) -> Tensor:
+        if self.rows and len(output[name]) != self.rows:
+            raise ValueError(
+                f"the model gave {len(output[name])} rows of {name} for an input that seems to "
+                f'have {self.rows}. Let `preprocess` give "input_ids" a row for each.'
+            )
+        return output[name][: self.rows]
 
 
-class Columns:
-    """Each batch is a list of columns: the anchors, their positives, and any hard negatives.
+class Limits(NamedTuple):
+    """A cached loss's most texts in a mini-batch, or if given its most real tokens."""
 
-    The loss gets the queries in the order of their mini-batches, and the passages, once `order`
-    has been applied, in those queries' runs.
+    size: int | None = None
+    tokens: int | None = None
+
+    @classmethod
+    def of(cls, loss: nn.Module) -> "Limits":
+        owner = next((x for x in loss.modules() if getattr(x, "mini_batch_size", None)), None)
+        return cls(*(getattr(owner, f"mini_batch_{x}", None) for x in ("size", "num_tokens")))
+
+
+class Part(NamedTuple):
+    """A column of one batch, and whether the model is known to ignore its padding."""
+
+    features: Features
+    trims: bool
+
+
+class Column:
+    """This rank's rows of one column. Without limits no mini-batch has more tokens than a batch.
 
     Args:
-        size, tokens: a mini-batch's most texts, or if given its most real tokens.
+        sorts: False keeps the rows in their order.
     """
 
     def __init__(
-        self, batches: Sequence[Sequence[Features]], size: int, tokens: int | None
+        self, parts: Sequence[Part], limits: Limits, padding: Padding, sorts: bool = True
     ) -> None:
-        require("sentence-transformers", gradcache, _PRIVATE_NAMES)
-        self.queries: list[MiniBatch] = []
-        self.passages: list[MiniBatch] = []
-        self.passage_counts: list[int] = []
-        self.ids: dict[str, Tensor] = {}
+        self.parts, self._limits = [x.features for x in parts], limits
+        self.mini_batches: list[MiniBatch] = []
+        masks = (x["attention_mask"] for x in self.parts if by_token(x))
+        self._most_tokens = max((x.numel() for x in masks), default=0)
         order, taken = [torch.zeros(0, dtype=torch.int64)], 0
-        for anchors, *others in batches:
-            if not others:
-                raise ValueError("the data set needs two columns or more: anchors and positives.")
-            query_order, places = _longest_first(anchors), []
-            self.queries += _mini_batches("queries", anchors, query_order, size, tokens)
-            for column in others:
-                own_order = _longest_first(column)
-                self.passages += _mini_batches("passages", column, own_order, size, tokens)
-                places.append(taken + own_order.argsort()[query_order])
-                taken += len(own_order)
-            order.append(torch.stack(places, 1).flatten())
-            self.passage_counts += [len(others)] * len(query_order)
+        for features, trims in _joined(parts, padding) if sorts else parts:
+            order.append(taken + self._cut(features, trims, sorts and is_plain(features)))
+            taken += len(order[-1])
+        # For each row of the mini-batches, its place in the window.
         self.order = torch.cat(order)
 
-    def stand_in(self, column: Features) -> None:
-        """A rank without rows still runs each side once, on the first text of `column`."""
-        text = gradcache._create_minibatch(column, 0, 1)
-        self.queries, self.passages = ([MiniBatch(x, text, 0)] for x in ("queries", "passages"))
+    def fill(self, count: int, sample: Features) -> None:
+        """Up to `count` mini-batches, with ones that give no rows."""
+        if len(self.mini_batches) < count:
+            # Only plain text is certain to have been sliced rightly.
+            sample = private.slice_rows(sample, 0, 1) if is_plain(sample) else sample
+            self.mini_batches += [MiniBatch(sample, 0)] * (count - len(self.mini_batches))
 
-    def mark_duplicates(self) -> None:
-        """Give equal texts equal ids, in the order in which the loss gets them."""
-        queries, passages = (
-            torch.cat([_ids(x.features)[: x.rows] for x in side])
-            for side in (self.queries, self.passages)
+    def untrimmed(self) -> Iterator[Features]:
+        """In the window's order, for another model, to which padding may matter."""
+        for features in self.parts:
+            yield from (_slice(features, *x) for x in self._ranges(features))
+
+    def _cut(self, features: Features, trims: bool, sorts: bool) -> Tensor:
+        order, ranges = torch.arange(count_rows(features)), None
+        extents = spans(features) if trims else None
+        if extents is not None and sorts:
+            lengths, order = extents.diff()[:, 0].sort(descending=True, stable=True)
+            index = order.to(features["input_ids"].device, non_blocking=True)
+            features = features | {name: x[index] for name, x in by_token(features).items()}
+            extents = extents[order]
+            if self._limits.size is None:
+                cost = _TOKENS_OF_A_FORWARD_ON_CPU if index.is_cpu else _TOKENS_OF_A_FORWARD
+                ranges = list(_least_padded(lengths, 0, cost, self._most_tokens))
+        for start, stop in ranges or self._ranges(features):
+            rows = _slice(features, start, stop)
+            rows = rows if extents is None else trimmed(rows, extents[start:stop])
+            self.mini_batches.append(MiniBatch(rows, stop - start))
+        return order
+
+    def _ranges(self, features: Features) -> list[tuple[int, int]]:
+        if self._limits.size is None or "offsets" in features:  # bags of tokens have no graph
+            return [(0, count_rows(features))]
+        has_tokens = "attention_mask" in features or "cu_seq_lens_q" in features
+        return private.mini_batch_ranges(
+            features, self._limits.size, self._limits.tokens if has_tokens else None
         )
-        self.ids = {"query_ids": queries, "passage_ids": passages[self.order.to(passages.device)]}
 
 
-def _ids(features: Features) -> Tensor:
-    """A hash of each text's tokens. What is not plain padded text gets ids that never repeat."""
-    tensors = [x for x in features.values() if isinstance(x, Tensor)]
-    tokens, mask = features.get("input_ids"), features.get("attention_mask")
-    generator = torch.Generator()
-    if tokens is None or mask is None or any(x.is_floating_point() for x in tensors):
-        generator.seed()
-        ids = torch.randint(2**62, (gradcache._get_batch_size(features),), generator=generator)
-        return ids.to(tensors[0].device)
-    factors = torch.randint(2**62, (mask.shape[1] + 1,), generator=generator.manual_seed(0))
-    return ((tokens + 1) * mask * factors.to(mask.device)[mask.cumsum(1)]).sum(1)
+def _slice(features: Features, start: int, stop: int) -> Features:
+    is_whole = stop - start == count_rows(features)
+    return features if is_whole else private.slice_rows(features, start, stop)
 
 
-def _longest_first(column: Features) -> Tensor:
-    """On the host. Packed texts have no padding to save, and images' patches are not by row."""
-    rows, mask = gradcache._get_batch_size(column), column.get("attention_mask")
-    is_by_row = all(x.shape[:1] == (rows,) for x in column.values() if isinstance(x, Tensor))
-    if mask is None or mask.ndim != 2 or not is_by_row or "pixel_values" in column:
-        return torch.arange(rows)
-    return mask.sum(1).cpu().argsort(descending=True, stable=True)
+def _joined(parts: Sequence[Part], padding: Padding) -> Iterator[Part]:
+    """Batches that differ only in their padding become one, which sorts better."""
+
+    def kind(part: Part) -> object:
+        x = part.features
+        can_join = len(parts) > 1 and part.trims and is_plain(x)
+        can_join = can_join and x["attention_mask"][:, -padding.is_left].all()
+        return (sorted(x), repr(constants(x))) if can_join else object()
+
+    for _, group in itertools.groupby(parts, kind):
+        first, *others = alike = list(group)
+        names = by_token(first.features) if others else ()
+        joined = {name: padding.join(name, [x.features[name] for x in alike]) for name in names}
+        yield Part(first.features | joined, first.trims)
 
 
-def _mini_batches(
-    side: str, column: Features, order: Tensor, size: int, tokens: int | None
-) -> Iterator[MiniBatch]:
-    if not torch.equal(order, torch.arange(len(order))):
-        column = {name: x[order] if isinstance(x, Tensor) else x for name, x in column.items()}
-    for start, stop in gradcache._minibatch_ranges(column, size, tokens):
-        # This cuts off the padding that all of the mini-batch's texts end with.
-        yield MiniBatch(side, gradcache._create_minibatch(column, start, stop), stop - start)
+def _least_padded(lengths: Tensor, start: int, cost: int, most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of the rows from `start` on, whose `lengths` descend, each within `most` tokens."""
+    saved = (lengths[0] - lengths) * torch.arange(len(lengths), 0, -1)
+    if saved[at := int(saved.argmax())] > cost:
+        yield from _least_padded(lengths[:at], start, cost, most)
+        yield from _least_padded(lengths[at:], start + at, cost, most)
+        return
+    count = -(-len(lengths) // max(most // int(lengths[0]), 1))
+    yield from itertools.pairwise(start + len(lengths) * i // count for i in range(count + 1))

@@ -1,142 +1,351 @@
-"""sentence-transformers' trainer, which hands mpcl's losses to mpcl's step."""
+"""sentence-transformers' trainers, which run each loss on the whole window in the way it allows.
 
-from random import Random
+In order of preference: as one of mpcl's tiled losses, unchanged on the gathered embeddings, or
+batch by batch.
+"""
+
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import sentence_transformers
+import sentence_transformers as theirs
 import torch
-from sentence_transformers.sentence_transformer import losses as originals
+from sentence_transformers.base.trainer import BaseTrainer
 from torch import Tensor, nn
 
-from mpcl.comm import gather_objects, resolve
-from mpcl.integrations.accelerate import run_step
-from mpcl.integrations.sentence_transformers.columns import Columns
-from mpcl.integrations.sentence_transformers.losses import (
-    CachedMultipleNegativesRankingLoss,
-    StepLoss,
-)
-from mpcl.integrations.transformers.window import WindowTrainer
-from mpcl.losses.common.base import Loss
-from mpcl.losses.matryoshka import MatryoshkaLoss
+from mpcl.comm import Peers, all_sum, gather_objects, resolve
+from mpcl.integrations.accelerate import autocast_dtype, run_step
+from mpcl.integrations.sentence_transformers.columns import Limits, MiniBatch
+from mpcl.integrations.sentence_transformers.features import Features, Padding, count_rows
+from mpcl.integrations.sentence_transformers.functions import function_work
+from mpcl.integrations.sentence_transformers.gathered import Gathered, Needs, Setting
+from mpcl.integrations.sentence_transformers.losses import Choices
+from mpcl.integrations.sentence_transformers.own_state import OwnState, own_parameters
+from mpcl.integrations.sentence_transformers.probe import Probe, most_padding
+from mpcl.integrations.sentence_transformers.sources import SourceWindows
+from mpcl.integrations.sentence_transformers.tiled import tiled_form, tiled_work
+from mpcl.integrations.sentence_transformers.window import Cutter, Rows, Source, Work
+from mpcl.integrations.transformers.window import Batch
+from mpcl.losses.common.base import Loss, checked
+from mpcl.step import Keep, Objective, ReplayTolerance, Restart, patched
+from mpcl.step import keep as keeping
+from mpcl.step.replay import check_tolerance
+from mpcl.step.whole_batch import WholeBatch
 
-_Original = sentence_transformers.SentenceTransformerTrainer
+
+@dataclass
+class _Share:
+    """The data sets of a window that go through one call of one loss."""
+
+    loss: Any
+    sources: dict[str, Source]
+    # Its part of the window's batches.
+    weight: float
+
+    def rows(self, rank: int | None = None) -> int:
+        counts = (x.counts if rank is None else [x.counts[rank]] for x in self.sources.values())
+        return sum(sum(map(sum, x)) for x in counts)
 
 
-class SentenceTransformerTrainer(WindowTrainer, _Original):  # type: ignore[misc, valid-type]
-    """It takes the original's arguments. A loss's batch is all its rows in an accumulation window.
+class _Trainer(SourceWindows):
+    """It takes the original's arguments. A loss's batch is the accumulation window of all ranks.
 
-    With a loss for each data set, each weighs by its share of the window's batches. Losses that are
-    not mpcl's run batch by batch, as they always do.
+    Args:
+        keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is some of a column.
+        stats: that option of the tiled losses, whose figures go into the Trainer's log.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    loss: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        keep: Keep = "auto",
+        replay_tolerance: ReplayTolerance = "auto",
+        stats: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
+        keeping.limits(keep)
+        check_tolerance(replay_tolerance)
+        checked({"stats": stats})
+        self._keep, self._replay_tolerance, self._stats = keep, replay_tolerance, stats
+        self._probe = Probe()
+        # By data set, and whether in training.
+        self._needs: dict[tuple[str, bool], Needs] = defaultdict(Needs)
         super().__init__(*args, **kwargs)
-        given = self.loss.values() if isinstance(self.loss, dict) else [self.loss]
-        if any(isinstance(loss, Loss) for loss in given):
+        for loss in self._losses().values():
+            self._check(loss)
+
+    def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
+        shares = self._shares(model, batches)
+        values = [self._run(model, x, batches, is_last=x is shares[-1]) for x in shares]
+        return torch.stack([x.to(self.args.device, torch.float32) for x in values]).sum()
+
+    def evaluate_batch(self, model: nn.Module, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        with torch.no_grad():
+            return self.train_on_window(model, [batch]), ()
+
+    def _losses(self) -> dict[str, Any]:
+        return self.loss if isinstance(self.loss, dict) else {"": self.loss}
+
+    def _check(self, loss: nn.Module) -> None:
+        if isinstance(loss, WholeBatch):
+            self.refuse_own_loss(BaseTrainer)
+        elif isinstance(loss, Loss):
             raise ValueError(
-                "mpcl's own losses take features, and passages in another order than "
-                "sentence-transformers' columns. Use mpcl.integrations.sentence_transformers."
-                "CachedMultipleNegativesRankingLoss or CachedGISTEmbedLoss."
+                f"{type(loss).__name__} takes normalised features and a scale, not a data set's "
+                "columns. Call it in a function of their embeddings, and pass mpcl.whole_batch of "
+                "that; or pass one of sentence-transformers' losses."
             )
-        for loss in given:
-            _refuse_changes(loss)
-        # Data sets that share a loss object share their negatives.
-        self._ours = list(dict.fromkeys(loss for loss in given if _step_loss(loss)))
-        if self._ours:
-            self.refuse_own_loss(_Original)
-            is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-            if is_sharded and not all(map(_step_loss, given)):
+        elif _stays_local(loss) and not self._tiled(loss):
+            raise ValueError(
+                "gather_across_devices=False keeps negatives on their rank only for mpcl's loss "
+                "as it is, or in a MatryoshkaLoss. Leave that argument out."
+            )
+
+    def _tiled(self, loss: nn.Module) -> Any:
+        return None if self._computes_loss_itself() else tiled_form(loss, self.model)
+
+    def _computes_loss_itself(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not BaseTrainer.compute_loss
+
+    # What the window holds.
+
+    def _shares(self, model: nn.Module, batches: Sequence[Batch]) -> list[_Share]:
+        """The same on all ranks, in the same order."""
+        peers, read = resolve(None), [self._read(batch) for batch in batches]
+        own: dict[str, list[Rows]] = defaultdict(list)
+        for batch, rows in zip(batches, read, strict=True):
+            own[_name(batch)] += [] if batch.is_filler else [rows]
+        columns = [x for rows in read for x in rows.columns]
+        counts = {
+            name: [[len(x.columns), count_rows(x.columns[0])] for x in rows]
+            for name, rows in own.items()
+        }
+        reports = gather_objects(peers, [counts, most_padding(columns)], self.args.device)
+        counts_of_ranks, paddings = zip(*reports, strict=True)
+        dtype, step = autocast_dtype(self.accelerator), self.state.global_step
+        self._probe.update(model, columns, paddings, step, peers, dtype)
+
+        shares: dict[object, _Share] = {}
+        total = sum(len(x) for counts in counts_of_ranks for x in counts.values())
+        for name in sorted({name for x in counts_of_ranks for name in x if x[name]}):
+            found = [x.get(name, []) for x in counts_of_ranks]
+            if len(widths := {width for x in found for width, _ in x}) > 1:
                 raise ValueError(
-                    "under DeepSpeed and FSDP all ranks must run the same loss together, which "
-                    "mpcl can arrange only for its own. Use those for every data set, or DDP."
+                    f"the batches of one window have {sorted(widths)} columns. Pass each layout "
+                    "as a data set of its own, in a dict."
                 )
+            alike = (x for x, batch in zip(read, batches, strict=True) if _name(batch) == name)
+            sizes = [[rows for _, rows in x] for x in found]
+            source = Source(own.get(name, []), sizes, widths.pop(), next(alike, read[0]))
+            loss = self.loss[name] if isinstance(self.loss, dict) else self.loss
+            # Under a tiled loss, mixed data sets share their negatives.
+            share = shares.setdefault(loss if self._tiled(loss) else name, _Share(loss, {}, 0))
+            share.sources[name] = source
+            share.weight += sum(map(len, found)) / total
+        return list(shares.values())
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        return (WindowTrainer if self._ours else _Original).training_step(self, *args, **kwargs)
+    def _read(self, batch: Batch) -> Rows:
+        inputs = {name: x for name, x in batch.inputs.items() if name != "dataset_name"}
+        rows = Rows(*self.collect_features(inputs))
+        if not rows.columns:
+            raise ValueError(f"the batch has no column for the model. It holds {list(inputs)}.")
+        return rows
 
-    def train_on_window(self, model: nn.Module, batches: list[Any]) -> Tensor:
-        batches = [batch.inputs for batch in batches]
-        losses = [self._loss_of(batch) for batch in batches]
-        total = torch.zeros((), device=self.args.device)
-        for batch, loss in zip(batches, losses, strict=True):
-            if loss not in self._ours:
-                # On the bare model. The step below reduces this gradient with its own.
-                value = self.compute_loss(self.model, dict(batch)) / len(batches)
-                self.accelerator.backward(value * self.accelerator.gradient_accumulation_steps)
-                total += value.detach()
-
-        weights = self._weights(losses)
-        for loss, weight in weights.items():
-            own = [batch for batch, its in zip(batches, losses, strict=True) if its is loss]
-            is_last = loss is next(reversed(weights))
-            total += weight * self._run(model, loss, own, batches[0], weight, is_last)
-        return total
+    # The ways to run a loss.
 
     def _run(
-        self,
-        model: nn.Module,
-        loss: Any,
-        batches: list[Any],
-        any_batch: Any,
-        weight: float,
-        is_last: bool,
+        self, model: nn.Module, share: _Share, batches: Sequence[Batch], is_last: bool
     ) -> Tensor:
-        recipe = _step_loss(loss)
-        assert recipe is not None
-        features = [self.collect_features(batch)[0] for batch in batches]
-        columns = Columns(features, recipe.mini_batch_size, recipe.mini_batch_num_tokens)
-        if not batches:
-            columns.stand_in(self.collect_features(any_batch)[0][0])
+        """Returns the loss times its weight."""
+        loss, peers, weight = share.loss, resolve(None), share.weight
+        lockstep = peers if self._is_sharded() else resolve("local")
+        trims, limits, padding = self._probe.trims, Limits.of(loss), Padding.of(self.model)
+        cutter = Cutter(trims, limits, padding, lockstep, self.args.device)
+        (name, source), *_ = share.sources.items()
         # That sampler keeps duplicates apart only within each of the batches that are joined here.
-        sampler = getattr(self.args.batch_sampler, "value", "")
-        if "no_duplicates" in sampler and isinstance(recipe, CachedMultipleNegativesRankingLoss):
-            columns.mark_duplicates()
-        ours = recipe.for_step(columns)
-        if loss is not recipe:
-            ours = MatryoshkaLoss(ours, *self._prefixes(loss))
-        once = columns.queries if ours.rows_stand_alone() else []
-        chunks = columns.passages if once else columns.passages + columns.queries
-        arguments = self.accelerator, model, ours, chunks, once, recipe.arguments, weight
-        return run_step(*arguments, is_last=is_last, keep=recipe.keep).value
+        masks_repeats = "no_duplicates" in getattr(self.args.batch_sampler, "value", "")
+        seed = zlib.crc32(f"{self.args.seed}/{self.state.global_step}".encode())
+        run = partial(self._step, model, keep=_keep_of(loss, self._keep), is_last=is_last)
 
-    def _loss_of(self, batch: Any) -> nn.Module:
-        return self.loss[batch["dataset_name"]] if isinstance(self.loss, dict) else self.loss
+        if isinstance(loss, WholeBatch):
+            return run(function_work(loss, source, cutter), weight)
+        if inner := self._tiled(loss):
+            options: Any = {"stats": self._stats, "masks_repeats": masks_repeats, "seed": seed}
+            if _stays_local(loss):
+                options["group"] = "local"
+                weight *= share.rows(peers.rank) * peers.size / share.rows()
+            work = tiled_work(loss, inner, list(share.sources.values()), cutter, **options)
+            value = run(work, weight)
+            return _mean(peers, value) if _stays_local(loss) else value
 
-    def _weights(self, losses: list[nn.Module]) -> dict[Any, float]:
-        """The losses that all ranks now run: those that any has a batch for, and at least one."""
-        if not isinstance(self.loss, dict):
-            return {self.loss: 1.0}
-        own = [losses.count(loss) for loss in self._ours]
-        ranks = gather_objects(resolve(None), own, self.args.device)
-        weights = {}
-        for loss, mine, *counts in zip(self._ours, own, *ranks, strict=True):
-            if any(counts):
-                is_global = _step_loss(loss).gather_across_devices  # type: ignore[union-attr]
-                weights[loss] = (sum(counts) / len(counts) if is_global else mine) / len(losses)
-        return weights or {self._ours[0]: 0.0}
-
-    def _prefixes(self, loss: Any) -> tuple[list[int], list[float]]:
-        chosen = range(len(loss.matryoshka_dims))
-        if 0 < loss.n_dims_per_step < len(chosen):  # alike on every rank, and after a resume
-            random = Random(f"{self.args.seed}/{self.state.global_step}")
-            chosen = random.sample(chosen, loss.n_dims_per_step)  # type: ignore[assignment]
-        return [loss.matryoshka_dims[i] for i in chosen], [
-            loss.matryoshka_weights[i] for i in chosen
-        ]
-
-
-def _step_loss(loss: Any) -> StepLoss | None:
-    inner = loss.loss if type(loss) is originals.MatryoshkaLoss else loss
-    return inner if isinstance(inner, StepLoss) else None
-
-
-def _refuse_changes(loss: Any) -> None:
-    """A subclass's or a wrapper's code would be skipped, or would see only one batch."""
-    if recipe := _step_loss(loss):
-        recipe.refuse_overrides()
-    elif isinstance(loss, nn.Module) and any(isinstance(x, StepLoss) for x in loss.modules()):
-        raise ValueError(
-            f"{type(loss).__name__} would call mpcl's loss batch by batch, without the other "
-            "batches' negatives. Only MatryoshkaLoss itself may wrap it: in any other wrapper, "
-            "use sentence-transformers' own loss."
+        own = [batch for batch in batches if _name(batch) == name]
+        needs = self._needs[name, torch.is_grad_enabled()]
+        call = loss
+        if self._computes_loss_itself():
+            call = partial(self._through_compute_loss, (own or batches)[0].inputs, name)
+        setting = Setting(
+            call,
+            self.model,
+            peers,
+            seed,
+            masks_repeats,
+            may_learn=not self.is_deepspeed_enabled,
+            autocast=self.accelerator.autocast,
+            options={"stats": self._stats},
         )
+        while needs.obstacle is None:
+            gathered = Gathered(loss, needs, source, cutter, setting)
+            try:
+                value = run(gathered.work(), weight)
+            except Restart:
+                if needs.obstacle and torch.is_grad_enabled():
+                    _say_batch_by_batch(loss, needs.obstacle)
+            else:
+                if gathered.components:
+                    self.track_loss_components(gathered.components)
+                return value
+
+        if self._is_sharded() and share.weight != 1:
+            raise ValueError(
+                f"{type(loss).__name__} {needs.obstacle}, so it runs batch by batch, and under "
+                "DeepSpeed and FSDP all ranks must do so together. Leave out mix_datasets."
+            )
+        value = self._batch_by_batch(model, own, weight * peers.size / share.rows())
+        if torch.is_grad_enabled():  # a step that adds nothing reduces what the batches have left
+            chunks = cutter.columns(Source([], source.counts, 1, source.sample))[0].mini_batches
+            run(Work(_Zero(own_parameters(loss, self.model)), chunks, _any_embedding), 1.0)
+        return _mean(peers, value)
+
+    def _step(self, model: nn.Module, work: Work, weight: float, **options: Any) -> Tensor:
+        if not torch.is_grad_enabled():
+            return weight * _value_of(model, work)
+        arguments = self.accelerator, model, work.loss, work.chunks, work.once, work.outputs
+        step = run_step(*arguments, weight, replay_tolerance=self._replay_tolerance, **options)
+        self.note(step.stats)
+        return weight * step.value
+
+    def _batch_by_batch(self, model: Any, batches: Sequence[Batch], row_weight: float) -> Tensor:
+        """On the bare model, since DDP would miss a loss's other ways into it."""
+        total = torch.zeros((), device=self.args.device)
+        for batch in batches:
+            if batch.is_filler and not self._is_sharded():
+                continue
+            rows = 0 if batch.is_filler else count_rows(self._read(batch).columns[0])
+            value = self.compute_loss(self.model, dict(batch.inputs)) * (rows * row_weight)
+            total += value.detach()
+            if not torch.is_grad_enabled():
+                continue
+            if self.is_deepspeed_enabled:
+                model.set_gradient_accumulation_boundary(False)
+                model.backward(value * model.gradient_accumulation_steps())
+            else:
+                self.accelerator.backward(value * self.accelerator.gradient_accumulation_steps)
+        return total
+
+    def _through_compute_loss(
+        self, like: Mapping[str, Any], name: str, columns: Sequence[Features], labels: Any
+    ) -> Tensor:
+        """A subclass's `compute_loss` gets the whole window, named as the batch `like` is."""
+        inputs: dict[str, Any] = {"dataset_name": name} if name else {}
+        inputs |= {} if labels is None else {"label": labels}
+        for column, own in zip(columns, self._read(Batch(like)).columns, strict=True):
+            key, x = next((key, x) for key, x in own.items() if isinstance(x, Tensor))
+            prefix = next(n for n, y in like.items() if y is x).removesuffix(key)
+            inputs |= {prefix + key: x for key, x in column.items()}
+        return self.compute_loss(self.model, inputs)
+
+    def _is_sharded(self) -> bool:
+        return self.is_deepspeed_enabled or self.is_fsdp_enabled
+
+    # What a loss owns.
+
+    def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> Any:
+        """It takes the parameters from the loss, and a function has none of the model's."""
+        losses, first = self._losses(), next(self.model.parameters())
+        if any(p is first for loss in losses.values() for p in loss.parameters()):
+            return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
+        holder = nn.ModuleDict({"model": self.model, "losses": nn.ModuleList(losses.values())})
+        with patched(self, "loss", holder):
+            return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._probe = Probe()
+        self._needs.clear()
+        OwnState(self._losses(), self.model).take_first_ranks(resolve(None))
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        OwnState(self._losses(), self.model).save(output_dir, self.args.should_save)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if checkpoint:
+            OwnState(self._losses(), self.model).load(checkpoint)
+
+
+class SentenceTransformerTrainer(_Trainer, theirs.SentenceTransformerTrainer):
+    __doc__ = _Trainer.__doc__
+
+
+class SparseEncoderTrainer(_Trainer, theirs.SparseEncoderTrainer):
+    __doc__ = _Trainer.__doc__
+
+
+class MultiVectorEncoderTrainer(_Trainer, theirs.MultiVectorEncoderTrainer):
+    __doc__ = _Trainer.__doc__
+
+
+class _Zero(WholeBatch):
+    """It holds the loss's parameters, whose gradients the step then averages."""
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__(lambda x: x.sum(), (), gather=False)
+        self.own = nn.ParameterList(parameters)
+
+
+def _any_embedding(output: Features, mini_batch: MiniBatch) -> dict[str, Tensor]:
+    name = "sentence_embedding" if "sentence_embedding" in output else "token_embeddings"
+    return {"x": mini_batch.take(output, name)}
+
+
+def _value_of(model: nn.Module, work: Work) -> Tensor:
+    objective = Objective(work.loss)
+    chunks = (*work.chunks, *work.once)
+    outputs = [objective.read(work.outputs(x.run(model), x)) for x in chunks]
+    shared = {n: x for y in outputs for n, x in y.arguments.items() if n in objective.shared_names}
+    with objective.evaluating():
+        value = objective.call(objective.joined(outputs, shared))
+    return value if objective.is_built_in else _mean(resolve(None), value)
+
+
+def _mean(peers: Peers, value: Tensor) -> Tensor:
+    return all_sum(peers, value.to(torch.float32, copy=True)) / peers.size
+
+
+def _name(batch: Batch) -> str:
+    return batch.inputs.get("dataset_name") or ""
+
+
+def _stays_local(loss: nn.Module) -> bool:
+    return any(isinstance(x, Choices) and x.stays_local for x in loss.modules())
+
+
+def _keep_of(loss: nn.Module, default: Keep) -> Keep:
+    given = (x.keep for x in loss.modules() if isinstance(x, Choices))
+    return next((keep for keep in given if keep != "auto"), default)
+
+
+def _say_batch_by_batch(loss: nn.Module, obstacle: str) -> None:
+    warnings.warn(
+        f"{type(loss).__name__} {obstacle}, which is more than embeddings can give. So it runs "
+        "batch by batch, and sees no rows of the window's other batches or of other ranks.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

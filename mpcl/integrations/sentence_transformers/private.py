@@ -1,0 +1,60 @@
+"""The names of sentence-transformers that its manual does not show."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+from sentence_transformers.base.losses import gradcache, merged_forward
+from sentence_transformers.sentence_transformer.losses import (
+    adaptive_layer,
+    cached_multiple_negatives_ranking,
+    matryoshka,
+)
+from sentence_transformers.util import distributed
+
+from mpcl.extras import require
+from mpcl.step import patched
+
+for _owner, _names in (
+    (gradcache, "_create_minibatch _get_batch_size _minibatch_ranges"),
+    (merged_forward, "column_merging_disabled"),
+    (adaptive_layer, "TransformerDecorator"),
+    (matryoshka, "CachedLossDecorator"),
+    (cached_multiple_negatives_ranking, "has_static_embedding_input"),
+    (distributed, "all_gather"),
+):
+    require("sentence-transformers", _owner, _names)
+
+count_rows = gradcache._get_batch_size
+mini_batch_ranges = gradcache._minibatch_ranges
+# What AdaptiveLayerLoss puts in place of the transformer's forward.
+LayerChoice = adaptive_layer.TransformerDecorator
+# What MatryoshkaLoss puts in place of a cached loss's calculate_loss.
+PrefixLoop = matryoshka.CachedLossDecorator
+
+
+def slice_rows(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """It knows packed texts and images' patches, and would trim padding if it saw the mask."""
+    if "cu_seq_lens_q" in features or "attention_mask" not in features:
+        return gradcache._create_minibatch(features, start, stop)
+    mask = features["attention_mask"]
+    rows = gradcache._create_minibatch(
+        features | {"attention_mask": mask.new_ones(len(mask))}, start, stop
+    )
+    return rows | {"attention_mask": mask[start:stop]}
+
+
+def allowing_static_embeddings() -> Any:
+    return patched(cached_multiple_negatives_ranking, "has_static_embedding_input", lambda _: False)
+
+
+@contextmanager
+def as_one_process() -> Iterator[None]:
+    """For a loss that has all ranks' rows already. It also embeds each column by itself."""
+    with (
+        patched(dist, "is_initialized", lambda: False),
+        patched(distributed, "all_gather", lambda tensor, with_grad=False: tensor),
+        merged_forward.column_merging_disabled(),
+    ):
+        yield

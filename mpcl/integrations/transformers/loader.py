@@ -15,7 +15,7 @@ from mpcl.comm import GroupLike, all_max, resolve, scatter_bytes
 from mpcl.integrations.transformers.readers import IndexReader, Reader, Share, groups_of, reader_of
 
 
-class Loader(DataLoaderStateMixin):  # type: ignore[misc]
+class Loader(DataLoaderStateMixin):
     """Stands for `given`, and has its attributes. Each batch is wholly real or wholly filler.
 
     Attributes:

@@ -96,31 +96,33 @@ class IndexReader(Reader):
         if self.has_memory:  # a resume has left out the earlier epochs
             with torch.random.fork_rng(devices=[]):
                 for epoch in range(self._epochs_read, self._epoch):
-                    deque(self._rounds(epoch), maxlen=0)
+                    deque(_rounds(self.batches, epoch, self.ranks, self.split), maxlen=0)
         self._epochs_read = self._epoch + 1
-        rounds = islice(self._rounds(self._epoch), skip, None)
-        asked = self._indices.start(shares[rank] for shares in rounds for rank in self.own)
+        rounds = islice(_rounds(self.batches, self._epoch, self.ranks, self.split), skip, None)
+        own = self.own  # in a cycle through `self`, each persistent worker would take 5 s to stop
+        asked = self._indices.start(shares[rank] for shares in rounds for rank in own)
         for inputs in self._rebuilt:
             indices, samples = asked.popleft()
             if self.extra_inputs:
                 inputs.update(self.extra_inputs(indices))
             yield Share(inputs, samples)
 
-    def _rounds(self, epoch: int) -> Iterator[list[Share]]:
-        """Every rank's indices, for one batch after another."""
-        _tell_epoch(epoch, self.batches, getattr(self.batches, "sampler", None))
-        rounds: Iterable[list[Any]]
-        if self.split:
-            rounds = (_split(x, self.batches.batch_size, self.ranks) for x in self.batches)
-        else:
-            rounds = groups_of(self.ranks, self.batches)
-        filler: Sequence[int] = ()
-        for parts in rounds:
-            if len(parts) < self.ranks and getattr(self.batches, "drop_last", False):
-                return
-            filler = parts[0] if len(parts[0]) else filler
-            parts += [()] * (self.ranks - len(parts))
-            yield [Share(x if len(x) else filler, len(x)) for x in parts]
+
+def _rounds(batches: Any, epoch: int, ranks: int, split: bool) -> Iterator[list[Share]]:
+    """Every rank's indices, for one batch after another."""
+    _tell_epoch(epoch, batches, getattr(batches, "sampler", None))
+    rounds = (
+        (_split(x, batches.batch_size, ranks) for x in batches)
+        if split
+        else groups_of(ranks, batches)
+    )
+    filler: Sequence[int] = ()
+    for parts in rounds:
+        if len(parts) < ranks and getattr(batches, "drop_last", False):
+            return
+        filler = parts[0] if len(parts[0]) else filler
+        parts += [()] * (ranks - len(parts))
+        yield [Share(x if len(x) else filler, len(x)) for x in parts]
 
 
 class _Indices:
@@ -205,7 +207,7 @@ def reader_of(loader: Any, ranks: int, rank: int) -> Reader:
     if _pads(sampler):
         if type(batches) is not BatchSampler or type(sampler) is not DistributedSampler:
             return _as_it_comes(loader)
-        whole = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
+        whole: Any = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
         batches = BatchSampler(whole, batches.batch_size, batches.drop_last)
         return IndexReader(loader, batches, sampler.num_replicas, [sampler.rank])
     return IndexReader(loader, batches, 1, [0])

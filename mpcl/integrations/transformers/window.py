@@ -65,6 +65,8 @@ class WindowTrainer(Trainer):
         require("transformers", transformers.trainer, "skip_first_batches")
         self._window: list[Batch] = []
         self._loader: Loader | None = None
+        # Evaluation loaders whose workers live on, by the id of the loader that each stands for.
+        self._persistent: dict[int, Loader] = {}
         # Which of the window's coming batches are filler, and whether the latest was.
         self._fillers: list[bool] = []
         self._ran_filler = False
@@ -102,11 +104,11 @@ class WindowTrainer(Trainer):
         """What the Trainer runs on in place of `given`."""
         if isinstance(given, Loader):
             return given
-        if not getattr(given, "persistent_workers", False):
+        if is_training or not getattr(given, "persistent_workers", False):
             return Loader(given, self.accelerator)
-        if not hasattr(given, "mpcl_loader"):  # so that its workers do persist
-            given.mpcl_loader = Loader(given, self.accelerator)
-        return given.mpcl_loader  # type: ignore[no-any-return]
+        if id(given) not in self._persistent:
+            self._persistent[id(given)] = Loader(given, self.accelerator)
+        return self._persistent[id(given)]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         theirs, skip_theirs = self.get_train_dataloader, transformers.trainer.skip_first_batches

@@ -73,8 +73,6 @@ class Setting:
     peers: Peers
     seed: int
     masks_repeats: bool
-    # Whether the engine lets a loss have parameters.
-    may_learn: bool
     autocast: Callable[[], AbstractContextManager[Any]]
     options: dict[str, Any]
 
@@ -226,8 +224,6 @@ class Gathered(WholeBatch):
                 stash([x for x in reached if isinstance(x, nn.Parameter)])
                 value.backward()
             gradients = {x: x.grad for x in stashed if x.grad is not None}
-        if not setting.may_learn and any(isinstance(x, nn.Parameter) for x in gradients):
-            raise NeedsModel("has parameters, which DeepSpeed reduces only in its own backward")
         wide = torch.promote_types(value.dtype, torch.float32)
         return value.detach().reshape(()).to(wide, copy=True), gradients
 

@@ -195,7 +195,6 @@ class _Trainer(SourceWindows):
             peers,
             seed,
             masks_repeats,
-            may_learn=not self.is_deepspeed_enabled,
             autocast=self.accelerator.autocast,
             options={"stats": self._stats},
         )
@@ -217,9 +216,15 @@ class _Trainer(SourceWindows):
                 "DeepSpeed and FSDP all ranks must do so together. Leave out mix_datasets."
             )
         value = self._batch_by_batch(model, own, weight * peers.size / share.rows())
+        parameters = own_parameters(loss, self.model)
+        if self.is_deepspeed_enabled and any(p.grad is not None for p in parameters):
+            raise ValueError(
+                f"{type(loss).__name__} learns parameters of its own, and DeepSpeed updates only "
+                "the model's. Use DDP or FSDP."
+            )
         if torch.is_grad_enabled():  # a step that adds nothing reduces what the batches have left
             chunks = cutter.columns(Source([], source.counts, 1, source.sample))[0].mini_batches
-            run(Work(_Zero(own_parameters(loss, self.model)), chunks, _any_embedding), 1.0)
+            run(Work(_Zero(parameters), chunks, _any_embedding), 1.0)
         return _mean(peers, value)
 
     def _step(self, model: nn.Module, work: Work, weight: float, **options: Any) -> Tensor:
@@ -266,11 +271,15 @@ class _Trainer(SourceWindows):
     # What a loss owns.
 
     def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> Any:
-        """It takes the parameters from the loss, and a function has none of the model's."""
-        losses, first = self._losses(), next(self.model.parameters())
-        if any(p is first for loss in losses.values() for p in loss.parameters()):
-            return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
-        holder = nn.ModuleDict({"model": self.model, "losses": nn.ModuleList(losses.values())})
+        """It takes the parameters from the loss. A function lacks the model's, and DeepSpeed
+        fails on any others, such as a guide's.
+        """
+        losses, first = self._losses().values(), next(self.model.parameters())
+        holder = nn.ModuleDict({"model": self.model})
+        if not self.is_deepspeed_enabled:
+            if any(p is first for loss in losses for p in loss.parameters()):
+                return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
+            holder["losses"] = nn.ModuleList(losses)
         with patched(self, "loss", holder):
             return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
 

@@ -170,7 +170,8 @@ class Graph(ExitStack):
             for node in nodes_behind(outputs):
                 if private.node_number(node) >= self._first_node:
                     for saved in private.saved_by(node):
-                        if saved.unpack_hook is None and saved.data is not None:
+                        # A saved Python number cannot pass a mode such as FlopCounterMode.
+                        if saved.unpack_hook is None and getattr(saved.data, "ndim", 0) > 0:
                             saved.register_hooks(forget, _refuse_freed)
 
     def outlives_outputs(self) -> bool:

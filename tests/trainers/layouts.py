@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
@@ -43,7 +44,7 @@ class Layout:
 
         def init(state, *args, **kwargs):
             start(state, *args, **kwargs)
-            if self.stage:
+            if self.stage is not None:
                 state.num_processes = self.ranks
                 state.process_index = state.local_process_index = rank
 
@@ -58,6 +59,7 @@ class Layout:
     def deepspeed(self, **more):
         zero = {"stage": self.stage, "reduce_bucket_size": 500_000}
         zero |= {"allgather_bucket_size": 500_000, "stage3_param_persistence_threshold": 0}
+        zero["stage3_gather_16bit_weights_on_model_save"] = True
         sizes = (
             "train_micro_batch_size_per_gpu",
             "gradient_accumulation_steps",
@@ -67,20 +69,28 @@ class Layout:
         return config | dict.fromkeys(sizes, "auto") | more
 
     def training_arguments(self):
-        return {"deepspeed": self.deepspeed()} if self.stage else {"use_cpu": True}
+        return {"deepspeed": self.deepspeed()} if self.stage is not None else {"use_cpu": True}
 
     def shard(self, accelerator):
         """Accelerate starts FSDP only on an accelerator, though its code runs on the CPU too."""
         if self.name == "FSDP2":
             plugin = FullyShardedDataParallelPlugin(
-                fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+                fsdp_version=2,
+                auto_wrap_policy="transformer_based_wrap",
+                state_dict_type="FULL_STATE_DICT",  # as TrainingArguments has it
             )
             accelerator.state.distributed_type = DistributedType.FSDP
+            PartialState().distributed_type = DistributedType.FSDP  # which that one is renewed from
             accelerator.state.fsdp_plugin = plugin
 
     def weights(self, model):
-        read = safe_get_full_fp32_param if self.stage else whole
-        return {name: read(p) for name, p in model.named_parameters()}
+        return {name: self._read(p) for name, p in model.named_parameters()}
+
+    def _read(self, parameter):
+        if self.stage and parameter.requires_grad:
+            return safe_get_full_fp32_param(parameter)
+        with GatheredParameters([parameter], enabled=self.stage == 3):
+            return whole(parameter).clone()
 
 
 ALONE, DDP = Layout("one process", ranks=1), Layout("DDP")

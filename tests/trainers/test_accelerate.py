@@ -3,7 +3,7 @@ import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 
 from mpcl.integrations.accelerate import cached_backward
-from mpcl.integrations.transformers.window import shardable
+from mpcl.integrations.transformers.sharding import shardable
 from tests.harness.compare import assert_equal
 from tests.trainers.layouts import DDP, each_layout
 from tests.trainers.models import (

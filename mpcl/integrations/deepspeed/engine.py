@@ -49,7 +49,8 @@ def check_engine(engine: DeepSpeedEngine) -> None:
             f"of {engine.gradient_clipping():g}. Set it, to 0 for no clipping, to silence this.",
             stacklevel=3,
         )
-    if clips_unwrapped_gradients(engine):
+    # The Hugging Face Trainers give the engine a clipping that takes them.
+    if clips_unwrapped_gradients(engine) and "clip_fp32_gradients" not in vars(engine):
         for name, parameter in engine.module.named_parameters():
             if parameter.requires_grad and parameter.ndim == 0:
                 raise ValueError(

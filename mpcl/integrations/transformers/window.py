@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,12 @@ from transformers import Trainer
 from mpcl.comm import all_gather
 from mpcl.extras import require
 from mpcl.integrations.transformers.loader import Loader
-from mpcl.integrations.transformers.sharding import shardable
+from mpcl.integrations.transformers.sharding import ShardingTrainer
 from mpcl.step import patched
 
 # What the Trainers call or override. An override of a name that is gone would never run.
 PRIVATE_NAMES = """
-    _get_eval_sampler _load_rng_state _prepare_for_training _prepare_inputs _save_rng_state
+    _get_eval_sampler _load_rng_state _prepare_inputs _save_rng_state
     _set_signature_columns_if_needed _track_num_input_tokens
 """
 
@@ -57,7 +56,7 @@ def _no_rows(x: Tensor) -> Tensor:
     return torch.atleast_1d(x)[:0]
 
 
-class WindowTrainer(Trainer):
+class WindowTrainer(ShardingTrainer):
     """A subclass writes `train_on_window` and `evaluate_batch`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -95,10 +94,6 @@ class WindowTrainer(Trainer):
                     f"{type(self).__name__} has {name}, which would see one microbatch at a time "
                     "and is never used. Put it into `loss`."
                 )
-
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        with shardable(self.model) if self.is_fsdp_enabled else nullcontext():
-            return super()._prepare_for_training(*args, **kwargs)
 
     def own_loader(self, given: Any, is_training: bool) -> Loader:
         """What the Trainer runs on in place of `given`."""

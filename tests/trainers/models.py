@@ -3,7 +3,18 @@
 import copy
 
 import torch
-from transformers import CLIPConfig, CLIPModel, SiglipConfig, SiglipModel
+from transformers import (
+    BertConfig,
+    CLIPConfig,
+    CLIPModel,
+    Siglip2Config,
+    Siglip2Model,
+    SiglipConfig,
+    SiglipModel,
+    VisionTextDualEncoderConfig,
+    VisionTextDualEncoderModel,
+    ViTConfig,
+)
 
 import mpcl
 from mpcl.losses import reference
@@ -24,23 +35,40 @@ def two_towers(kind, dropout=0.0):
     }
     if kind == "clip":
         return CLIPModel(CLIPConfig(**towers, projection_dim=6, logit_scale_init_value=1.0))
+    if kind == "siglip2":
+        vision = tower | {"num_patches": 4, "patch_size": 2, "intermediate_size": 10}
+        return Siglip2Model(Siglip2Config(**towers | {"vision_config": vision}))
+    if kind == "dual":
+        drops = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+        drops |= {"initializer_range": 0.3}
+        both = (
+            ViTConfig(**towers["vision_config"], **drops),
+            BertConfig(**towers["text_config"], **drops),
+        )
+        config = VisionTextDualEncoderConfig.from_vision_text_configs(*both, projection_dim=6)
+        return VisionTextDualEncoderModel(config)
     return SiglipModel(SiglipConfig(**towers))
 
 
-def pairs(count):
+def pairs(count, kind="clip"):
     generator = torch.Generator().manual_seed(1)
     tokens = torch.randint(1, VOCABULARY, (count, 5), generator=generator)
     tokens[:, -1] = 0
     pixels = torch.randn(count, 3, 4, 4, generator=generator)
-    return {"input_ids": tokens, "pixel_values": pixels, "text_ids": torch.arange(count) % 11}
+    data = {"input_ids": tokens, "pixel_values": pixels, "text_ids": torch.arange(count) % 11}
+    if kind == "siglip2":  # NaFlex: patches, of images of two shapes
+        shapes = torch.tensor([[2, 2], [1, 3]])[torch.arange(count) % 2]
+        data |= {"pixel_values": pixels.view(count, 4, 12), "spatial_shapes": shapes}
+        data["pixel_attention_mask"] = (torch.arange(4) < shapes.prod(1, keepdim=True)).int()
+    if kind == "dual":
+        data |= {"token_type_ids": tokens % 2, "attention_mask": (tokens > 0).int()}
+    return data
 
 
 def rows_of(data, span, dtype=torch.float32):
     """The model's inputs."""
-    return {
-        "input_ids": data["input_ids"][span],
-        "pixel_values": data["pixel_values"][span].to(dtype),
-    }
+    inputs = {name: x[span] for name, x in data.items() if name != "text_ids"}
+    return inputs | {"pixel_values": inputs["pixel_values"].to(dtype)}
 
 
 def arguments(model, output):
@@ -57,10 +85,10 @@ def dense_loss(model, data, span, ids=False):
 class OneProcess:
     """A float64 copy of the model as it is now, trained by SGD."""
 
-    def __init__(self, model, lr=LR):
+    def __init__(self, model, lr=LR, momentum=0.0):
         self.model, self.losses = copy.deepcopy(model).double(), []
         self.start = {n: p.detach().clone() for n, p in self.model.named_parameters()}
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr, momentum)
 
     def step(self, value):
         self.optimizer.zero_grad()

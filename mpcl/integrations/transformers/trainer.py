@@ -1,17 +1,24 @@
 """A `Trainer` for any model whose output gives a contrastive loss its arguments."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer_pt_utils import find_batch_size
 
 from mpcl.comm import resolve
 from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.transformers.microbatch import Microbatch, without_rows
+from mpcl.integrations.transformers.towers import Towers
+from mpcl.integrations.transformers.uneven import weighed_by_rows
 from mpcl.integrations.transformers.window import Batch, WindowTrainer
 from mpcl.kernels import compute_dtype
+from mpcl.losses.common.base import Loss, checked, watching
 from mpcl.step import (
     Keep,
     LossLike,
@@ -20,10 +27,12 @@ from mpcl.step import (
     ReplayTolerance,
     check_options,
     check_outputs,
+    patched,
 )
 from mpcl.step.loss_state import load_saved_state, state_to_save
 from mpcl.step.output import Output, copying_outputs
-from mpcl.step.private import own_parameters
+from mpcl.step.private import own_parameters, registries
+from mpcl.step.replicas import highest
 
 _LOSS_STATE = "mpcl_loss.pt"
 
@@ -37,8 +46,11 @@ class ContrastiveTrainer(WindowTrainer):
         loss: an mpcl loss or a `whole_batch` function. A batch's keys that are named like its
             keyword-only arguments, such as `text_ids`, go to it and not to the model.
         outputs: maps `(what the model returned, the batch)` to the loss's arguments. None knows
-            `CLIPModel` and `SiglipModel`, and takes any other model's output as it is.
+            CLIP, SigLIP, SigLIP 2 and `VisionTextDualEncoderModel`, whose towers it can run apart,
+            and takes any other model's output as it is.
         keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is one device's batch.
+        stats: True or "all" logs what the losses' option of that name gives, and leaves the loss's
+            own options as they are. False logs only what the loss itself was asked for.
     """
 
     _signature_columns: Any
@@ -50,11 +62,18 @@ class ContrastiveTrainer(WindowTrainer):
         outputs: Outputs = None,
         keep: Keep = "auto",
         replay_tolerance: ReplayTolerance = "auto",
+        stats: bool | str = False,
         **kwargs: Any,
     ) -> None:
         check_options(loss, keep, replay_tolerance)
         self.loss, self._outputs, self._spec = loss, check_outputs(outputs), Objective(loss).spec
         self._options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
+        self._stats = checked({"stats": stats})["stats"]
+        if stats and self._spec is None:
+            raise ValueError(
+                "stats needs an mpcl loss, or a function in mpcl.whole_batch that calls some; got "
+                "a plain callable. Wrap it, or leave stats out."
+            )
         parameters = self._spec.signature().parameters.values() if self._spec else ()
         features = self._spec.more_features if self._spec else ()
         keywords = (p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
@@ -71,10 +90,20 @@ class ContrastiveTrainer(WindowTrainer):
             loss.to(self.args.device)
 
     def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
-        chunks = [self._split(x) for x in [x for x in batches if not x.is_filler] or batches[:1]]
-        step = run_step(
-            self.accelerator, model, self.loss, chunks, (), self._arguments, 1.0, **self._options
-        )
+        # A rank that has only filler still joins every collective.
+        window = [self._split(x) for x in [x for x in batches if not x.is_filler] or batches[:1]]
+        full = self.args.per_device_train_batch_size
+        is_short = any(x.is_filler or (find_batch_size(x.inputs) or full) < full for x in batches)
+        with ExitStack() as stack:
+            loss = self.loss
+            if not Objective(loss).is_built_in and self._highest(is_short) == [1]:
+                loss = stack.enter_context(weighed_by_rows(loss, self.state.global_step > 0))
+            if self._stats:
+                stack.enter_context(_with_stats(self.loss, self._stats))
+            chunks, once = self._apart(model, window)
+            step = run_step(
+                self.accelerator, model, loss, chunks, once, self._arguments, 1.0, **self._options
+            )
         self.note(step.stats)
         return step.value
 
@@ -82,9 +111,40 @@ class ContrastiveTrainer(WindowTrainer):
         chunk = self._split(batch)
         # Inside the model's forward, where a sharded parameter is whole.
         mapping = copying_outputs(self.model, lambda output: self._arguments(output, chunk))
-        with torch.no_grad(), mapping:
-            value, arguments = Objective(self.loss).evaluate(chunk.run(model))
+        with torch.no_grad(), mapping, weighed_by_rows(self.loss, True) as loss:
+            value, arguments = Objective(loss).evaluate(chunk.run(model))
         return value, tuple(x for x in arguments if isinstance(x, Tensor))[:2]
+
+    def _apart(
+        self, model: nn.Module, window: list[Microbatch]
+    ) -> tuple[list[Microbatch], list[Microbatch]]:
+        """The step's `chunks` and `once`. The ranks agree first, as one alone may have a hook."""
+        if self._outputs:  # which may read anything of either tower
+            return window, []
+        towers = Towers.of(model, self.accelerator)
+        if towers and all(towers.takes(x.for_model) for x in window):
+            has_pairs = all(towers.has_pairs(x.for_model) for x in window)
+            own = [False, not (has_pairs and _takes_once(self.loss))]
+            own += map(towers.learns, (towers.images, towers.texts))
+        else:
+            own = [True] * 4
+        most, is_joint, lacks_once, images_learn, texts_learn = self._highest(len(window), *own)
+        if is_joint or towers is None:
+            return window, []
+        images, texts = {towers.images: bool(images_learn)}, {towers.texts: bool(texts_learn)}
+        if not (images_learn and texts_learn):
+            # The step's own padding counts as a replay, and would skip a sharded frozen backbone.
+            window = window + [replace(window[0], is_filler=True)] * (most - len(window))
+        # A rank's only microbatch keeps its graph anyway.
+        if images_learn and most > 1 and not lacks_once:
+            first, once = ([towers.chunk(x, side) for x in window] for side in (texts, images))
+            return first, once
+        if images_learn and texts_learn:
+            return window, []
+        return [towers.chunk(x, images | texts) for x in window], []
+
+    def _highest(self, *numbers: int) -> list[int]:
+        return highest(resolve(None), numbers, self.args.device)
 
     def _split(self, batch: Batch) -> Microbatch:
         for_loss = {name: batch.inputs[name] for name in self._loss_keys if name in batch.inputs}
@@ -100,7 +160,9 @@ class ContrastiveTrainer(WindowTrainer):
             output = {**chunk.for_loss, **Output.of(output, self._spec).arguments}
         return without_rows(output, self._spec) if chunk.is_filler else output
 
-    def _of_two_towers(self, output: Any) -> tuple[Tensor, ...]:
+    def _of_two_towers(self, output: Any) -> tuple[Tensor | None, ...]:
+        if output.text_embeds is None and self._spec:  # a microbatch of `once`
+            return output.image_embeds, *[None] * (len(self._spec.positional) - 1)
         # Under PEFT and the engines' wrappers too.
         owners = (m for m in self.model.modules() if "logit_scale" in own_parameters(m))
         if (owner := next(owners, None)) is None:
@@ -131,3 +193,28 @@ class ContrastiveTrainer(WindowTrainer):
 
 def _wide(x: Tensor) -> Tensor:
     return x.to(compute_dtype(x.dtype))
+
+
+def _takes_once(loss: LossLike) -> bool:
+    """`once` does not call the loss, so its hooks would not run."""
+    try:
+        Objective(loss).check_once()
+    except ValueError:
+        return False
+    return isinstance(loss, nn.Module) and not any(
+        table for module in loss.modules() for table in registries(module)[2:]
+    )
+
+
+@contextmanager
+def _with_stats(loss: LossLike, stats: bool | str) -> Iterator[None]:
+    """For the block, the loss and those that it calls have at least these `stats`."""
+
+    def switch_on(used: object) -> None:
+        if isinstance(used, Loss) and used.options["stats"] not in (stats, "all"):
+            stack.enter_context(patched(used, "options", checked(used.options | {"stats": stats})))
+
+    with ExitStack() as stack, watching(switch_on):
+        for module in loss.modules() if isinstance(loss, nn.Module) else ():
+            switch_on(module)
+        yield

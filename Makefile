@@ -10,12 +10,13 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Python 3.12 gets megatron-core 0.21, and 3.11 gets 0.16.1.
-$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+$(INSTALLED): pyproject.toml constraints.txt .ci/torchvision | $(BIN)/pip
 	$(BIN)/pip install --quiet $$(grep '^torch==' constraints.txt)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@# Only these peers' loss modules are loaded, which need none of their dependencies.
+	@# The tests need few of these peers' dependencies, and the next command adds those.
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps \
 		colpali-engine lightly open_clip_torch
+	.ci/torchvision $(VENV)
 	touch $@
 
 demo: $(INSTALLED)

@@ -3,17 +3,19 @@
 Options that only choose how open_clip computes or caches are accepted, and change nothing.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mpcl.comm import GroupLike
+from mpcl import kernels
+from mpcl.comm import GroupLike, Opening, global_mean, never_compiled
 from mpcl.losses import clip, distill_clip, siglip
 from mpcl.losses.common.base import Arguments, Loss, Scorer
 from mpcl.validation import one_of
 
-__all__ = ["ClipLoss", "DistillClipLoss", "SigLipLoss"]
+__all__ = ["ClipLoss", "CoCaLoss", "DistillClipLoss", "SigLipLoss"]
 
 _EXCHANGES = {
     None: "auto",
@@ -22,6 +24,9 @@ _EXCHANGES = {
     "gather": "gather",
     "reduce": "gather",
 }
+_IGNORED = -100
+# Whether each value of CoCa's `compute_dtype` widens half-precision logits.
+_WIDENS = {torch.float32: True, "float32": True, "fp32": True, None: False, "model": False}
 
 
 class _DropIn(Loss):
@@ -84,6 +89,129 @@ class ClipLoss(_DropIn):
         return {"contrastive_loss": value} if output_dict else value
 
 
+class CoCaLoss(ClipLoss):
+    """`open_clip.loss.CoCaLoss`. Its caption terms are means over the real tokens of all ranks.
+
+    A model's own `caption_loss_ce` is a mean over one rank's tokens. On several ranks it therefore
+    needs the `labels` that the model was given, which say how many those were.
+    """
+
+    def __init__(
+        self,
+        caption_loss_weight: float,
+        clip_loss_weight: float,
+        pad_id: int | None = 0,
+        local_loss: bool = False,
+        gather_with_grad: bool = False,
+        cache_labels: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        z_loss_weight: float = 0.0,
+        compute_dtype: torch.dtype | str | None = torch.float32,
+        *,
+        group: GroupLike = None,
+    ) -> None:
+        super().__init__(local_loss, gather_with_grad, cache_labels, rank, world_size, group=group)
+        if z_loss_weight < 0:
+            raise ValueError(f"z_loss_weight must not be negative; got {z_loss_weight}.")
+        name = compute_dtype.lower() if isinstance(compute_dtype, str) else compute_dtype
+        widens = _WIDENS[one_of("compute_dtype", name, list(_WIDENS))]
+        self.caption_loss_weight, self.clip_loss_weight = caption_loss_weight, clip_loss_weight
+        self.pad_id, self.z_loss_weight = pad_id, float(z_loss_weight)
+        self.compute_dtype = torch.float32 if widens else None
+        # Users replace it to smooth the labels.
+        self.caption_loss: nn.Module = nn.CrossEntropyLoss(ignore_index=_IGNORED)
+
+    def check_names(self, names: Sequence[str]) -> None:
+        raise ValueError(
+            "a step takes no CoCaLoss, since it would hold every microbatch's logits. Give it "
+            'ClipLoss, and return the captions\' loss as "microbatch_loss": (sum, tokens).'
+        )
+
+    @never_compiled
+    def forward(  # type: ignore[override]
+        self,
+        image_features: Tensor,
+        text_features: Tensor,
+        logits: Tensor | None = None,
+        labels: Tensor | None = None,
+        logit_scale: Tensor | float | None = None,
+        output_dict: bool = False,
+        caption_loss_ce: Tensor | None = None,
+        caption_loss_z: Tensor | None = None,
+    ) -> Any:
+        self._check_world_size()
+        with Opening("CoCaLoss", self.peers(), image_features.device) as opening:
+            weights = self.caption_loss_weight, self.clip_loss_weight, self.z_loss_weight
+            opening.settings["the weights"] = weights
+            if logit_scale is None:
+                raise ValueError("logit_scale is missing. Pass it by name.")
+            if caption_loss_ce is None:
+                means, tokens = self._of_logits(logits, labels)
+            else:
+                means, tokens = self._of_model(caption_loss_ce, caption_loss_z, labels)
+            # A mean over no tokens is NaN.
+            sums = torch.stack([_wide(x).reshape(()) for x in means]).where(tokens > 0, 0) * tokens
+            own = torch.cat([sums, tokens.to(sums)[None]])
+        *totals, count = global_mean(own[None], self.options["group"], dim=0)
+        entropy, *z = (x / count.detach().where(count > 0, 1) for x in totals)
+
+        caption = self.caption_loss_weight * entropy
+        if self.z_loss_weight:
+            caption = caption + self.z_loss_weight * z[0]
+        contrastive = caption.new_zeros(())
+        if self.clip_loss_weight:
+            value = self._value(image_features, text_features, logit_scale)
+            contrastive = self.clip_loss_weight * value
+        if not output_dict:
+            return contrastive, caption
+        parts = {"caption_loss_ce": entropy.detach()}
+        if z:
+            parts["caption_loss_z"] = z[0].detach()
+        return {"contrastive_loss": contrastive, "caption_loss": caption} | parts
+
+    def _of_logits(
+        self, logits: Tensor | None, labels: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        """This rank's means of the cross-entropy and of any z term, and its count of tokens."""
+        if logits is None or labels is None:
+            raise ValueError("pass logits and labels, or the model's caption_loss_ce.")
+        if self.pad_id is not None:
+            labels = labels.masked_fill(labels == self.pad_id, _IGNORED)
+        logits = _wide(logits) if self.compute_dtype else logits
+        is_real = labels != _IGNORED
+        tokens = is_real.sum()
+        if self.z_loss_weight:  # open_clip then leaves `caption_loss` aside
+            log_z = logits.logsumexp(-1)
+            picked = logits.gather(-1, labels.where(is_real, 0)[..., None])[..., 0]
+            terms = _wide(log_z - picked), _wide(log_z).square()
+            return [x.where(is_real, 0).sum() / tokens.clamp(min=1) for x in terms], tokens
+        if self.peers().size > 1 and not _is_token_mean(self.caption_loss):
+            raise ValueError(
+                "the ranks' values of this caption_loss cannot be joined. Use nn.CrossEntropyLoss "
+                "with no option but label_smoothing, or pass your own mean over the real tokens "
+                "as caption_loss_ce, with the labels."
+            )
+        return [self.caption_loss(logits.transpose(1, 2), labels)], tokens
+
+    def _of_model(
+        self, entropy: Tensor, z: Tensor | None, labels: Tensor | None
+    ) -> tuple[list[Tensor], Tensor]:
+        if self.z_loss_weight and z is None:
+            raise ValueError(
+                "z_loss_weight needs caption_loss_z. Call the model with caption_z_loss=True."
+            )
+        means = [entropy] if z is None else [entropy, z]
+        if self.peers().size == 1:
+            return means, entropy.new_ones(())
+        if labels is None:
+            raise ValueError(
+                "caption_loss_ce is a mean over this rank's tokens, and their number is unknown. "
+                "Pass the labels that the model got as well, or drop --fused-caption-loss."
+            )
+        return means, (labels != _IGNORED).sum()
+
+
 class DistillClipLoss(ClipLoss):
     """`open_clip.loss.DistillClipLoss`. It has two results, so a step takes mpcl's own class."""
 
@@ -141,3 +269,13 @@ class SigLipLoss(_DropIn):
 
 def _group(group: GroupLike, world_size: int) -> GroupLike:
     return "local" if group is None and world_size == 1 else group
+
+
+def _is_token_mean(loss: nn.Module) -> bool:
+    if type(loss) is not nn.CrossEntropyLoss:
+        return False
+    return loss.weight is None and (loss.reduction, loss.ignore_index) == ("mean", _IGNORED)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(kernels.compute_dtype(x.dtype))

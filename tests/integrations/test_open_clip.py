@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -53,15 +54,19 @@ def assert_dense(name, found, tolerance=1e-10):
         assert_equal(actual, expected, tolerance, name)
 
 
-@pytest.mark.parametrize("name", DENSE)
-def test_the_same_arguments_and_results_in_one_process(name):
+def assert_same_arguments(new, old):
     def parameters(function):
         listed = inspect.signature(function).parameters.values()
         return [(p.name, p.default) for p in listed if p.name != "group"]
 
-    new, old = getattr(ours, name), getattr(theirs, name)
     assert parameters(new) == parameters(old)
     assert parameters(new.forward) == parameters(old.forward)
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_the_same_arguments_and_results_in_one_process(name):
+    new, old = getattr(ours, name), getattr(theirs, name)
+    assert_same_arguments(new, old)
     assert_dense(name, results(new()))
     arguments = Clip().float()(ROWS.float()) | {"logit_bias": None, "output_dict": True}
     found, expected = new()(**arguments), old()(**arguments)
@@ -121,3 +126,116 @@ def test_validation_on_one_rank_a_subgroup_and_two_passes(name):
 def test_an_unknown_dist_impl():
     with pytest.raises(ValueError, match="dist_impl must be"):
         ours.SigLipLoss(dist_impl="ring")
+
+
+# Captions of these many tokens, padded with 0.
+LENGTHS = torch.tensor([4, 1, 3, 2, 4, 1, 1, 0, 0])
+LABELS = (torch.arange(36).view(9, 4) % 5 + 1) * (torch.arange(4) < LENGTHS[:, None])
+
+
+class CoCa(Clip):
+    """If `fused`, it reduces its own captions, as open_clip's does when it is given labels."""
+
+    def __init__(self, fused):
+        super().__init__()
+        self.fused, self.decoder = fused, nn.Parameter(torch.randn(4, 4, 6).double())
+
+    def forward(self, span):
+        output, labels = super().forward(ROWS[span]), LABELS[span]
+        del output["logit_bias"]
+        logits = torch.einsum("rw,wtv->rtv", ROWS[span], self.decoder)
+        if not self.fused:
+            return output | {"logits": logits, "labels": labels}
+        labels = labels.masked_fill(labels == 0, -100)
+        entropy, z = theirs.caption_cross_entropy(logits, labels, z_loss=True)
+        return output | {"caption_loss_ce": entropy, "caption_loss_z": z, "labels": labels}
+
+
+def coca_results(loss, span=slice(None), fused=False, wrap=lambda model: model):
+    model = CoCa(fused)
+    wrapped = wrap(model)
+    values = loss(**wrapped(span), output_dict=True)
+    (values["contrastive_loss"] + values["caption_loss"]).backward()
+    return values | {n: p.grad for n, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_all_equal(found, expected, tolerance):
+    assert found.keys() == expected.keys()
+    for name, x in expected.items():
+        assert_equal(found[name], x, tolerance, name)
+
+
+def coca(library, smoothing=0.0, weights=(2.0, 0.5), **options):
+    loss = library.CoCaLoss(*weights, **options)
+    loss.caption_loss = nn.CrossEntropyLoss(label_smoothing=smoothing)
+    return loss
+
+
+# open_clip rounds its caption terms to float32, whatever the logits' dtype.
+ROUNDED = 1e-6
+COCA_OPTIONS = [{}, {"z_loss_weight": 0.1}, {"smoothing": 0.2}, {"pad_id": None}]
+
+
+def test_coca_has_the_same_arguments_and_results_in_one_process():
+    assert_same_arguments(ours.CoCaLoss, theirs.CoCaLoss)
+    more = [{"weights": (1.0, 0.0)}, {"compute_dtype": "model"}]
+    for options, fused, span in product(COCA_OPTIONS + more, (0, 1), (slice(9), slice(7, 9))):
+        found, expected = (coca_results(coca(x, **options), span, fused) for x in (ours, theirs))
+        assert_all_equal(found, expected, ROUNDED)
+    arguments = CoCa(fused=False)(slice(9))
+    arguments["logits"] = arguments["logits"].bfloat16()
+    for dtype in ("fp32", None):
+        found, expected = (coca(x, compute_dtype=dtype)(**arguments) for x in (ours, theirs))
+        assert_equal(torch.stack(found), torch.stack(expected), ROUNDED)
+
+
+def test_coca_gives_the_whole_batchs_gradient_on_unequal_rows_and_tokens():
+    def dense(logits, labels, output_dict, **pairs):
+        entropy = nn.functional.cross_entropy(logits.transpose(1, 2), labels, ignore_index=0)
+        values = {"contrastive_loss": 0.5 * reference.clip_loss(**pairs)}
+        return values | {"caption_loss": 2 * entropy, "caption_loss_ce": entropy}
+
+    def work(rank):
+        place = {"rank": rank, "world_size": 3}
+        run = partial(coca_results, wrap=DistributedDataParallel)
+        # The last rank has rows without a token, and then no rows.
+        for ends in ((0, 2, 7, 9), (0, 6, 9, 9)):
+            span = slice(*ends[rank : rank + 2])
+            assert_all_equal(run(coca(ours, **place), span), coca_results(dense), 1e-10)
+            for options, fused in product(COCA_OPTIONS, (False, True)):
+                expected = coca_results(coca(theirs, **options), fused=fused)
+                found = run(coca(ours, **options, **place), span, fused)
+                assert_all_equal(found, expected, ROUNDED)
+
+        # The original weighs each rank's captions alike, however many tokens they have.
+        old = run(coca(theirs, gather_with_grad=True, **place), slice(3 * rank, 3 * rank + 3))
+        assert relative_error(old["decoder"], coca_results(dense)["decoder"]) > 0.1
+
+    run_ranks(3, work)
+
+
+def test_coca_refuses_on_every_rank_what_it_cannot_join():
+    def work(rank):
+        loss = ours.CoCaLoss(1.0, 1.0, world_size=2)
+        fused, plain = CoCa(fused=True)(slice(4)), CoCa(fused=False)(slice(4))
+        for arguments, missing, message in (
+            (fused, "labels", "drop --fused-caption-loss"),
+            (plain, "labels", "pass logits and labels"),
+            (plain, "logit_scale", "logit_scale is missing"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                loss(**arguments | ({missing: None} if rank else {}))
+        with pytest.raises(ValueError, match="caption_z_loss=True"):
+            coca(ours, world_size=2, z_loss_weight=0.1)(**fused | {"caption_loss_z": None})
+        with pytest.raises(mpcl.RankMismatchError, match="the weights"):
+            ours.CoCaLoss(1.0, rank, world_size=2)(**plain)
+        with pytest.raises(ValueError, match="microbatch_loss"):
+            mpcl.cached_backward(DistributedDataParallel(CoCa(fused=False)), loss, [slice(4)])
+        loss.caption_loss = nn.CrossEntropyLoss(torch.rand(6).double())
+        with pytest.raises(ValueError, match="no option but label_smoothing"):
+            loss(**plain)
+
+    run_ranks(2, work)
+    for options in ({"z_loss_weight": -1}, {"compute_dtype": "fp16"}):
+        with pytest.raises(ValueError, match=f"{next(iter(options))} must"):
+            ours.CoCaLoss(1.0, 1.0, **options)

@@ -61,8 +61,8 @@ def test_the_embedders_step_has_sentence_transformers_gradient(capfd):
         return cli.main(["bench", "--embedder", "--rows", "3", "--repeats", "1", "--device", "cpu"])
 
     assert ALONE.run(work) == [0]
-    rows = [x for x in capfd.readouterr().out.splitlines() if x.startswith(("its ", "mpcl keep"))]
-    assert len(rows) == 4 and all(float(row.split()[-1]) < 1e-4 for row in rows)
+    rows = [x for x in capfd.readouterr().out.splitlines() if x.startswith(("its ", "mpcl "))]
+    assert len(rows) == 8 and all(float(row.split()[-1]) < 1e-4 for row in rows)
 
 
 def read(folder):

@@ -63,12 +63,10 @@ class Encoders:
         for kind, path in ((BertModel, self._bert), (BertForMaskedLM, self._masked)):
             kind(config).save_pretrained(path)
             tokenizer().save_pretrained(path)
-        self._made = {}
+        # Now, since under ZeRO 3's arguments a model would be loaded as shards.
+        self._made = {kind: self._make(kind) for kind in ("dense", "splade", "csr", "multi-vector")}
 
     def __getitem__(self, kind):
-        if kind not in self._made:
-            torch.manual_seed(0)
-            self._made[kind] = self._make(kind)
         return copy.deepcopy(self._made[kind])
 
     def _make(self, kind):

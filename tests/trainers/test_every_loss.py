@@ -38,7 +38,7 @@ from tests.trainers.encoders import (
     train,
     whole_loss,
 )
-from tests.trainers.layouts import DDP
+from tests.trainers.layouts import DDP, LAYOUTS
 
 _draw = torch.rand(12, WIDTH, generator=torch.Generator().manual_seed(0))
 ONE, PAIRS, TRIPLETS = columns(1), columns(2), columns(3)
@@ -283,7 +283,11 @@ def run_case(layout, case, encoders, folder):
         values[-1].backward()
         optimizer.step()
     assert_equal(logged(trainer), [x.item() for x in values], 1e-4, "the loss")
-    check_update(layout.weights(loss), dict(one.named_parameters()), start)
+    weights = layout.weights(loss)  # ZeRO has none for a teacher
+    weights = {
+        name: p if weights[name] is None else weights[name] for name, p in loss.named_parameters()
+    }
+    check_update(weights, dict(one.named_parameters()), start)
     if not case.obstacle:
         with torch.no_grad():
             assert_equal(trainer.evaluate()["eval_loss"], of_window(range(3))[0].item(), 1e-4)
@@ -313,3 +317,18 @@ def test_the_cases_hold_every_loss_and_the_manual_those_that_run_batch_by_batch(
 @pytest.mark.parametrize("cases", [THEIRS, USERS], ids=["theirs", "users"])
 def test_each_loss_equals_itself_on_the_whole_window(cases, encoders, tmp_path):
     run_cases(DDP, cases, encoders, tmp_path)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[2:], ids=lambda layout: layout.name)
+def test_each_way_of_running_a_loss_under_sharding(layout, encoders, tmp_path):
+    cases = [
+        Case(lambda x: cached(x, mini_batch_num_tokens=12), TRIPLETS),
+        Case(gist(dense.GISTEmbedLoss), PAIRS),
+        Case(lambda x: dense.Matryoshka2dLoss(x, dense.CoSENTLoss(x), DIMS, None, -1, -1), SCORED),
+        Case(
+            splade(sparse.SparseTripletLoss, sparse.CachedSpladeLoss, **SMALL), TRIPLETS, "splade"
+        ),
+        Case(cached_late, PAIRS, "multi-vector"),
+        Case(own(masking_tokens), PAIRS, obstacle="changes the model's input input_ids"),
+    ]
+    run_cases(layout, cases, encoders, tmp_path)

@@ -1,234 +1,413 @@
-"""MiniLM under mpcl's trainer and losses, against sentence-transformers' own on one process."""
+"""The trainer's own choices: what it trims, masks, keeps, logs, stores and refuses."""
 
 import copy
+from pathlib import Path
 
 import pytest
+import sentence_transformers as theirs
 import torch
+import torch.nn.functional as F
 from datasets import Dataset
-from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments, util
-from sentence_transformers.base.sampler import DefaultBatchSampler
-from sentence_transformers.sentence_transformer import evaluation, losses
-from torch.utils.data import SequentialSampler
+from PIL import Image
+from sentence_transformers import SentenceTransformer, util
+from sentence_transformers.base.modules import Module, Transformer
+from sentence_transformers.sentence_transformer import evaluation, losses, modules
+from transformers import (
+    DataCollatorWithFlattening,
+    SiglipImageProcessor,
+    SiglipProcessor,
+    TrainerCallback,
+)
 
 import mpcl
 from mpcl.integrations import sentence_transformers as ours
+from mpcl.integrations.sentence_transformers.features import row_ids
 from tests.harness.compare import assert_equal
-from tests.trainers.layouts import ALONE, DDP, SGD, each_layout, with_layout
-from tests.trainers.models import OneProcess
+from tests.trainers.encoders import (
+    LR,
+    WIDTH,
+    Encoders,
+    columns,
+    logged,
+    make_trainer,
+    texts,
+    tokenizer,
+    train,
+    whole_loss,
+)
+from tests.trainers.layouts import ALONE, DDP, LAYOUTS
+from tests.trainers.models import OneProcess, two_towers
 
-LR = 0.5
-SENTENCE = "a ring of ranks passes blocks of text around while each keeps its own images and sums"
-WORDS = SENTENCE.split()
-
-
-def texts(seed, count=12):
-    generator = torch.Generator().manual_seed(seed)
-    lengths = torch.randint(1, 9, (count,), generator=generator).tolist()
-    return [
-        " ".join(WORDS[i] for i in torch.randperm(len(WORDS), generator=generator)[:n])
-        for n in lengths
-    ]
-
-
-TRIPLETS = Dataset.from_dict({"anchor": texts(0), "positive": texts(1), "negative": texts(2)})
-PAIRS = Dataset.from_dict({"question": texts(3, 4), "answer": texts(4, 4)})
-SCORED = Dataset.from_dict({"a": texts(5, 2), "b": texts(6, 2), "score": [0.2, 0.9]})
+PAIRS, TRIPLETS = columns(2), columns(3)
+SCORED = columns(2, torch.linspace(0, 1, 12))
+Ranking, Cached = losses.MultipleNegativesRankingLoss, ours.CachedMultipleNegativesRankingLoss
 
 
 @pytest.fixture(scope="module")
-def minilm():
-    """Two of its six layers, without dropout."""
+def encoders(tmp_path_factory):
+    return Encoders(tmp_path_factory.mktemp("encoders"))
+
+
+def embed(model, column):
+    return model(model.preprocess(list(column)))["sentence_embedding"]
+
+
+def info_nce(a, b, dropped=None):
+    logits = 20 * util.cos_sim(a, b)
+    logits = logits if dropped is None else logits.masked_fill(dropped, -torch.inf)
+    return F.cross_entropy(logits, torch.arange(len(a)))
+
+
+def static():
+    torch.manual_seed(0)
+    bags = modules.StaticEmbedding(tokenizer(), embedding_dim=WIDTH)
+    return SentenceTransformer(modules=[bags], device="cpu")
+
+
+def siglip(folder):
+    model = two_towers("siglip")
+    model.text_model.resize_token_embeddings(len(tokenizer()))
+    model.config.text_config.vocab_size = len(tokenizer())
+    model.save_pretrained(folder)
+    images = SiglipImageProcessor(size={"height": 4, "width": 4})
+    SiglipProcessor(images, tokenizer()).save_pretrained(folder)
+    options = {"text": {"padding": "max_length", "max_length": 16, "return_attention_mask": True}}
+    first = Transformer(str(folder), processing_kwargs=options)
+    return SentenceTransformer(modules=[first], device="cpu")
+
+
+def with_dropout(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.1
+    return model
+
+
+def training_masks(model):
+    masks = []
+    model.register_forward_pre_hook(
+        lambda module, args: masks.append(args[0]["attention_mask"]) if module.training else None
+    )
+    return masks
+
+
+def test_minilm_equals_their_loss_with_a_prompt_and_is_trimmed(tmp_path):
     config = {"num_hidden_layers": 2, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    return SentenceTransformer(
-        "sentence-transformers/all-MiniLM-L6-v2", device="cpu", config_kwargs=config
-    )
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = SentenceTransformer(name, device="cpu", config_kwargs=config)
 
-
-def in_order(dataset, **options):
-    return DefaultBatchSampler(SequentialSampler(dataset), **options)
-
-
-def make_trainer(layout, folder, model, loss, data, settings=None, **options):
-    defaults = {"learning_rate": LR, "num_train_epochs": 1, "gradient_accumulation_steps": 2}
-    defaults |= {"per_device_train_batch_size": 4 // layout.ranks, "batch_sampler": in_order}
-    args = SentenceTransformerTrainingArguments(
-        str(folder), **SGD | defaults | layout.training_arguments() | (settings or {})
-    )
-    return with_layout(
-        layout, ours.SentenceTransformerTrainer(model, args, data, loss=loss, **options)
-    )
-
-
-def their_loss(loss, rows, prompt=""):
-    first, *others = rows.values()
-    columns = [[prompt + text for text in first], *others]
-    return loss([loss.model.preprocess(column) for column in columns], None)
-
-
-@each_layout
-def test_two_steps_equal_their_uncached_loss_on_the_whole_window(layout, minilm, tmp_path):
     def work(_):
-        one = OneProcess(minilm, LR)
-        for window in (slice(0, 8), slice(8, 12)):
-            one.step(
-                their_loss(
-                    losses.MultipleNegativesRankingLoss(one.model), TRIPLETS[window], "find: "
-                )
-            )
-        loss = ours.CachedMultipleNegativesRankingLoss(minilm, mini_batch_num_tokens=14, keep=1)
-        trainer = make_trainer(
-            layout, tmp_path, minilm, loss, TRIPLETS, {"prompts": {"anchor": "find: "}}
-        )
+        one, masks = OneProcess(model, LR), training_masks(model)
+        loss = Cached(model, mini_batch_num_tokens=14, keep=1)
+        trainer = make_trainer(DDP, tmp_path, model, loss, TRIPLETS, {"prompts": {"text0": "a: "}})
+        for rows in (range(8), range(8, 12)):
+            one.step(whole_loss(trainer, Ranking(one.model), TRIPLETS.select(rows)))
         trainer.train()
-        assert_equal([x["loss"] for x in trainer.state.log_history[:2]], one.losses, 1e-5)
-        one.check(layout.weights(minilm), 1e-5)
-
-    layout.run(work)
-
-
-def test_matryoshka_directions_gist_and_local_negatives(minilm, tmp_path):
-    guide, dims = copy.deepcopy(minilm), ([384, 32], [1, 0.5])
-    options = {"directions": ("query_to_doc", "doc_to_doc"), "similarity_fct": util.dot_score}
-    options |= {"hardness_mode": "all_negatives", "hardness_strength": 2.0, "scale": 5.0}
-    gist = {"temperature": 0.1, "margin": -0.05}
-    small = {"mini_batch_size": 3}
-    cases = [
-        (
-            lambda x: losses.MatryoshkaLoss(
-                x, ours.CachedMultipleNegativesRankingLoss(x, **small), *dims
-            ),
-            lambda x: losses.MatryoshkaLoss(x, losses.MultipleNegativesRankingLoss(x), *dims),
-        ),
-        (
-            lambda x: ours.CachedMultipleNegativesRankingLoss(x, **small, **options),
-            lambda x: losses.MultipleNegativesRankingLoss(x, **options),
-        ),
-        (
-            lambda x: ours.CachedGISTEmbedLoss(x, guide, **small, **gist),
-            lambda x: losses.GISTEmbedLoss(x, guide, **gist),
-        ),
-        (
-            lambda x: ours.CachedMultipleNegativesRankingLoss(x, gather_across_devices=False),
-            losses.MultipleNegativesRankingLoss,
-        ),
-    ]
-
-    def work(_):
-        for make, make_theirs in cases:
-            model = copy.deepcopy(minilm)
-            one, loss = OneProcess(model, LR), make(model)
-            is_global = getattr(loss, "gather_across_devices", True)
-            shares = [range(8)] if is_global else [[0, 1, 4, 5], [2, 3, 6, 7]]
-            one.step(
-                sum(their_loss(make_theirs(one.model), TRIPLETS[x]) for x in shares) / len(shares)
-            )
-            make_trainer(DDP, tmp_path, model, loss, TRIPLETS, {"max_steps": 1}).train()
-            one.check(DDP.weights(model), 1e-5)
+        assert_equal(logged(trainer), one.losses, 1e-5)
+        one.check(DDP.weights(model), 1e-5)
+        assert all(mask[0].all() for mask in masks)
 
     DDP.run(work)
 
 
-def test_no_duplicates_holds_for_the_whole_window(minilm, tmp_path):
-    rows = {"question": texts(7, 4), "answer": ["a ring", "of ranks passes", "blocks", "text"]}
-    repeated = {name: column * 2 for name, column in rows.items()}
+def test_under_their_trainer_our_losses_are_the_originals(encoders, tmp_path):
+    def run(package):
+        model, guide = encoders["dense"], encoders["dense"]
+        loss = {
+            "pairs": package.CachedMultipleNegativesRankingLoss(model),
+            "triplets": package.CachedGISTEmbedLoss(model, guide, temperature=0.2),
+            "scored": losses.CoSENTLoss(model),
+        }
+        data = {"pairs": columns(2), "triplets": columns(3), "scored": copy.copy(SCORED)}
+        settings = {"ddp_find_unused_parameters": True}
+        make_trainer(DDP, tmp_path, model, loss, data, settings, package=theirs).train()
+        return model.state_dict()
+
+    DDP.run(lambda _: torch.testing.assert_close(run(ours), run(losses), rtol=0, atol=0))
+
+
+class OverAllPositions(Module):
+    """A mean that divides by the padded length, which no other padding token would show."""
+
+    def forward(self, features):
+        tokens = features["token_embeddings"] * features["attention_mask"][..., None]
+        return features | {"sentence_embedding": tokens.mean(1) + 0.3}
+
+    def save(self, *args, **kwargs):
+        pass
+
+
+def test_padding_stays_where_it_changes_the_output(encoders, tmp_path):
+    def padded_alike(model, side="right"):
+        model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": 12}}
+        model.tokenizer.padding_side = side
+        return model
 
     def work(_):
-        one = OneProcess(minilm, LR)
-        queries, passages = (
-            one.model(one.model.preprocess(column))["sentence_embedding"]
-            for column in repeated.values()
-        )
-        is_copy = torch.eye(8, dtype=torch.bool).roll(4, 0)
-        logits = (20 * util.cos_sim(queries, passages)).masked_fill(is_copy, -torch.inf)
-        one.step(torch.nn.functional.cross_entropy(logits, torch.arange(8)))
-        loss = ours.CachedMultipleNegativesRankingLoss(minilm, mini_batch_size=3)
-        settings = {"batch_sampler": "no_duplicates"}
-        make_trainer(ALONE, tmp_path, minilm, loss, Dataset.from_dict(repeated), settings).train()
-        one.check(ALONE.weights(minilm), 1e-5)
+        for model, is_trimmed in (
+            (siglip(tmp_path / "siglip"), False),
+            (
+                padded_alike(
+                    SentenceTransformer(modules=[encoders["dense"][0], OverAllPositions()])
+                ),
+                False,
+            ),
+            (padded_alike(encoders["dense"], "left"), False),  # BERT's positions are absolute
+            (padded_alike(encoders["dense"]), True),
+        ):
+            one, masks = OneProcess(model, LR), training_masks(model)
+            one.step(info_nce(*(embed(one.model, x) for x in PAIRS[:8].values())))
+            loss = Cached(model, mini_batch_size=2)
+            make_trainer(ALONE, tmp_path, model, loss, PAIRS, {"max_steps": 1}).train()
+            one.check(ALONE.weights(model), 1e-4)
+            assert all(mask[0].all() for mask in masks) == is_trimmed
 
     ALONE.run(work)
 
 
-def test_data_sets_with_their_own_losses_in_one_window(minilm, tmp_path):
-    def work(_):
-        one = OneProcess(minilm, LR)
-        plain, sharp = (losses.MultipleNegativesRankingLoss(one.model, scale) for scale in (20, 5))
-        scored = losses.CosineSimilarityLoss(
-            one.model, loss_fct=lambda x, y: (x - y).square().mean()
-        )
-        features = [one.model.preprocess(SCORED[name][:]) for name in "ab"]
-        terms = their_loss(plain, TRIPLETS[:2]), their_loss(sharp, PAIRS[:])
-        one.step((terms[0] + 2 * terms[1] + scored(features, torch.tensor(SCORED["score"][:]))) / 4)
+def test_no_duplicates_holds_for_the_whole_window_of_texts_bags_and_images(encoders, tmp_path):
+    pixels = torch.randint(256, (4, 4, 4, 3), generator=torch.Generator().manual_seed(0)).byte()
+    images = [Image.fromarray(x.numpy()) for x in pixels]
+    answers = ["a ring", "of ranks passes", "blocks", "text"]
 
-        data = {"triplets": TRIPLETS.select(range(2)), "pairs": PAIRS, "scored": SCORED}
-        loss = {
-            "triplets": ours.CachedMultipleNegativesRankingLoss(minilm),
-            "pairs": ours.CachedMultipleNegativesRankingLoss(minilm, scale=5),
-            "scored": losses.CosineSimilarityLoss(minilm),
-        }
-        make_trainer(DDP, tmp_path, minilm, loss, data).train()
-        one.check(DDP.weights(minilm), 1e-5)
+    class Wrapped(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.inner = Ranking(model)
+
+        def forward(self, features, labels):
+            return self.inner(features, labels)
+
+    def work(_):
+        for model, positives, make in (
+            (encoders["dense"], answers, lambda x: Cached(x, mini_batch_size=3)),
+            (encoders["dense"], answers, Wrapped),
+            (static(), answers, Cached),
+            (siglip(tmp_path / "siglip"), images, Ranking),
+        ):
+            one = OneProcess(model, LR)
+            queries, passages = embed(one.model, texts(7, 8)), embed(one.model, positives * 2)
+            one.step(info_nce(queries, passages, torch.eye(8, dtype=torch.bool).roll(4, 0)))
+            data = Dataset.from_dict({"question": texts(7, 8), "answer": positives * 2})
+            settings = {"batch_sampler": "no_duplicates", "gradient_accumulation_steps": 3}
+            make_trainer(ALONE, tmp_path, model, make(model), data, settings).train()
+            one.check(ALONE.weights(model), 1e-4)
+
+    ALONE.run(work)
+
+    # As sentence-transformers packs them under flash attention, which needs a GPU.
+    padded = dict(tokenizer()(answers * 2, padding=True, return_tensors="pt"))
+    rows = [{"input_ids": x} for x in tokenizer()(answers * 2)["input_ids"]]
+    packed = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(rows)
+    assert torch.equal(row_ids(packed), row_ids(padded)) and len(row_ids(packed).unique()) == 4
+
+
+def test_functions_bags_local_negatives_and_a_subclass_on_two_ranks(encoders, tmp_path):
+    retrieval = mpcl.RetrievalLoss()
+
+    def tiled(anchors, positives, *negatives):
+        unit = [F.normalize(x) for x in (anchors, positives, *negatives)]
+        return retrieval(*unit[:2], 20.0, negatives=unit[2:])
+
+    def squared(a, b, labels):
+        return (F.cosine_similarity(a, b) - labels).square().mean()
+
+    def of(model, data, rows):
+        return [embed(model, x) for name, x in data[rows].items() if name != "label"]
+
+    def ranked(model, data, rows):
+        first, *others = of(model, data, rows)
+        return info_nce(first, torch.cat(others))
+
+    def scored(model, data, rows):
+        return squared(*of(model, data, rows), torch.tensor(data[rows]["label"]))
+
+    def locally(model, data, rows):
+        shares = [[row for row in rows if row // 2 % 2 == rank] for rank in (0, 1)]
+        return sum(ranked(model, data, x) * len(x) for x in shares) / len(rows)
+
+    class Trainer(ours.SentenceTransformerTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return super().compute_loss(model, inputs, **options) / len(inputs["text1_input_ids"])
+
+    class Package:
+        SentenceTransformerTrainer = Trainer
+
+    def work(_):
+        for model, make, data, expected, package in (
+            (encoders["dense"], lambda _: mpcl.whole_batch(tiled), TRIPLETS, ranked, ours),
+            (
+                encoders["dense"],
+                lambda _: mpcl.whole_batch(info_nce, gather=True),
+                PAIRS,
+                ranked,
+                ours,
+            ),
+            (encoders["dense"], lambda _: mpcl.whole_batch(squared), SCORED, scored, ours),
+            (static(), Ranking, TRIPLETS, ranked, ours),
+            (static(), lambda x: losses.CosineSimilarityLoss(x), SCORED, scored, ours),
+            (
+                encoders["dense"],
+                lambda x: Cached(x, gather_across_devices=False),
+                PAIRS,
+                locally,
+                ours,
+            ),
+            (encoders["dense"], Ranking, PAIRS, lambda *x: ranked(*x) / len(x[2]), Package),
+        ):
+            one, data = OneProcess(model, LR), data.select(range(11))
+            for rows in (range(8), range(8, 11)):
+                one.step(expected(one.model, data, list(rows)))
+            trainer = make_trainer(DDP, tmp_path, model, make(model), data, package=package)
+            trainer.evaluate(data)  # after which Accelerate would leave out DDP
+            assert not train(trainer)
+            assert_equal(logged(trainer), one.losses, 1e-5)
+            one.check(DDP.weights(model), 1e-4)
 
     DDP.run(work)
 
 
-def test_queries_run_once_padding_is_trimmed_and_a_run_evaluates_resumes_and_opens(
-    minilm, tmp_path
-):
-    def run(checkpoint=None):
-        model, calls = copy.deepcopy(minilm), []
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.1
+def test_mixed_data_sets_share_negatives_only_through_one_tiled_loss(encoders, tmp_path):
+    def work(_):
+        model = encoders["dense"]
+        one = OneProcess(model, LR)
+        data = {"a": TRIPLETS.select(range(2)), "b": columns(2).select(range(4, 8))}
+        data["c"] = SCORED.select(range(2))
+        shared = Cached(model)
+        loss = {"a": shared, "b": shared, "c": losses.CoSENTLoss(model)}
+        a, b = ([embed(one.model, x) for x in data[name][:].values()] for name in "ab")
+        ranked = info_nce(torch.cat([a[0], b[0]]), torch.cat([a[1], b[1], a[2]]))
+        trainer = make_trainer(DDP, tmp_path, model, loss, data, mix_datasets=True)
+        scored = whole_loss(trainer, losses.CoSENTLoss(one.model), SCORED.select(range(2)))
+        one.step((3 * ranked + scored) / 4)
+        trainer.train()
+        one.check(DDP.weights(model), 1e-4)
 
-        def note(module, args):
-            if module.training:
-                calls.append(args[0]["attention_mask"])
+    DDP.run(work)
 
-        model.register_forward_pre_hook(note)
-        evaluator = evaluation.TripletEvaluator(*TRIPLETS[:4].values())
-        settings = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
-        settings |= {"learning_rate": 0.01, "save_steps": 1, "eval_strategy": "epoch"}
-        settings |= {"save_strategy": "no" if checkpoint else "steps"}
-        loss = ours.CachedMultipleNegativesRankingLoss(model, mini_batch_size=2)
-        trainer = make_trainer(
-            ALONE,
-            tmp_path,
-            model,
-            loss,
-            TRIPLETS,
-            settings,
-            evaluator=evaluator,
-            eval_dataset=PAIRS,
-        )
-        trainer.train(checkpoint)
-        assert {"eval_loss", "eval_cosine_accuracy"} <= trainer.state.log_history[-2].keys()
-        return model, calls
+
+class TwoViews(torch.nn.Module):
+    """SimCSE, and a cached loss whose second calls must get the dropout of its first."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.cached = model, Cached(model, mini_batch_size=3)
+        self.head = torch.nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("mean", torch.zeros(WIDTH))
+
+    def forward(self, features, labels):
+        a, b = (self.model(features[0])["sentence_embedding"] for _ in range(2))
+        assert torch.equal(a, b) != self.model.training
+        views = info_nce(self.head(a - self.mean), b)
+        self.mean.lerp_(a.detach().mean(0), 0.1 * self.model.training)
+        return {"views": views, "cached": self.cached(features, labels)}
+
+
+def test_each_call_has_its_own_dropout_and_the_gradient_is_that_of_the_value(encoders, tmp_path):
+    def value(shift):
+        model = with_dropout(encoders["dense"].double())
+        torch.manual_seed(0)
+        loss = TwoViews(model).double()
+        model[0].auto_model.embeddings.LayerNorm.bias.data[0] += shift
+        settings = {"max_steps": 1, "learning_rate": 1.0}
+        trainer = make_trainer(DDP, tmp_path, model, loss, PAIRS, settings, keep=0)
+        found, track = [], trainer.track_loss_components
+        trainer.track_loss_components = lambda x: (found.append(sum(x.values())), track(x))
+        before = model[0].auto_model.embeddings.LayerNorm.bias[0].item()
+        assert not train(trainer) and logged(trainer, "views")
+        return found[0].item(), before - model[0].auto_model.embeddings.LayerNorm.bias[0].item()
 
     def work(_):
-        model, calls = run()
-        assert len(calls) == 2 * (3 + 2 * 6) and all(mask[0].all() for mask in calls)
-        lengths = torch.cat([mask.sum(1) for mask in calls[:3]]).tolist()
-        assert lengths == sorted(lengths, reverse=True)
-        resumed, _ = run(str(tmp_path / "checkpoint-1"))
-        opened = SentenceTransformer(str(tmp_path / "checkpoint-2"), device="cpu")
-        for other in (resumed, opened):
-            torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
-        assert "mpcl" not in (tmp_path / "checkpoint-2/modules.json").read_text()
+        (low, _), (_, gradient), (high, _) = map(value, (-1e-4, 0, 1e-4))
+        assert_equal(gradient, (high - low) / 2e-4, 1e-4)
 
-        with pytest.raises(ValueError, match="passages in another order"):
-            make_trainer(ALONE, tmp_path, model, mpcl.RetrievalLoss(), PAIRS)
+    DDP.run(work)
 
-        class Doubled(ours.CachedMultipleNegativesRankingLoss):
-            def forward(self, *args):
-                return 2 * super().forward(*args)
 
-        with pytest.raises(ValueError, match=r"would not call Doubled.forward"):
-            make_trainer(ALONE, tmp_path, model, Doubled(model), PAIRS)
-        wrapped = torch.nn.Sequential(ours.CachedMultipleNegativesRankingLoss(model))
-        with pytest.raises(ValueError, match="Sequential would call mpcl's loss batch by batch"):
-            make_trainer(ALONE, tmp_path, model, wrapped, PAIRS)
-        with pytest.raises(ValueError, match=r"must be util.cos_sim or util.dot_score"):
-            ours.CachedMultipleNegativesRankingLoss(model, similarity_fct=util.euclidean_sim)
+@pytest.mark.parametrize("layout", [DDP, *LAYOUTS[3:]], ids=lambda layout: layout.name)
+def test_a_run_evaluates_resumes_exactly_and_opens(layout, encoders, tmp_path):
+    def run(checkpoint=None):
+        model = with_dropout(encoders["dense"])
+        own = TwoViews(model) if layout is DDP else losses.CoSENTLoss(model)
+        loss = {"pairs": Cached(model, mini_batch_num_tokens=12), "scored": own}
+        data = {"pairs": columns(2), "scored": columns(2, torch.linspace(0, 1, 12))}
+        settings = {"num_train_epochs": 2, "save_steps": 5, "eval_strategy": "epoch"}
+        settings |= {"save_strategy": "steps", "learning_rate": 0.01, "optim": "adamw_torch"}
+        if layout.stage:
+            settings["deepspeed"] = layout.deepspeed()
+            zero = settings["deepspeed"]["zero_optimization"]
+            zero["stage3_gather_16bit_weights_on_model_save"] = True
+        evaluator = evaluation.TripletEvaluator(*TRIPLETS[:4].values()) if layout is DDP else None
+        options = {"eval_dataset": {"pairs": columns(2)}, "evaluator": evaluator}
+        trainer = make_trainer(layout, tmp_path, model, loss, data, settings, **options)
+        trainer.train(checkpoint)
+        assert logged(trainer, "eval_pairs_loss")
+        assert evaluator is None or logged(trainer, "eval_cosine_accuracy")
+        torch.distributed.barrier()
+        return layout.weights(model), own.state_dict() if layout is DDP else {}
+
+    def work(_):
+        whole = run()
+        torch.testing.assert_close(run(str(tmp_path / "checkpoint-5")), whole, rtol=0, atol=0)
+        return {name: x.detach() for name, x in whole[0].items()}
+
+    weights = layout.run(work)[0]
+    opened = SentenceTransformer(str(tmp_path / "checkpoint-8"), device="cpu")
+    torch.testing.assert_close(dict(opened.named_parameters()), weights, rtol=0, atol=0)
+    assert "mpcl" not in (tmp_path / "checkpoint-8/modules.json").read_text()
+
+
+def test_the_stored_state_of_the_losses_opens(encoders, tmp_path):
+    def work(_):
+        model = encoders["dense"]
+        loss = losses.SoftmaxLoss(model, WIDTH, 2)
+        trainer = make_trainer(ALONE, tmp_path, model, loss, PAIRS)
+        trainer._load_rng_state(str(Path(__file__).with_name("losses-format-1")))
+        assert loss.classifier.bias.tolist() == [1, 2] and (loss.classifier.weight == 3).all()
+
+    ALONE.run(work)
+
+
+def test_options_counts_of_forwards_and_refusals(encoders, tmp_path):
+    class Noisy(TrainerCallback):
+        def on_step_begin(self, *args, model, **kwargs):
+            noise = torch.Generator()
+            model[1].register_forward_hook(
+                lambda _, __, x: (
+                    x
+                    | {
+                        "sentence_embedding": x["sentence_embedding"]
+                        + torch.rand((), generator=noise)
+                    }
+                )
+            )
+
+    def trainer_of(make, data=TRIPLETS, **options):
+        model = encoders["dense"]
+        settings = {"max_steps": 1}
+        return make_trainer(ALONE, tmp_path, model, make(model), data, settings, **options)
+
+    def work(_):
+        for keep, passes in ((0, 2), ("all", 1)):
+            trainer = trainer_of(lambda x: Cached(x, mini_batch_size=4), keep=keep, stats=True)
+            masks = training_masks(trainer.model)
+            trainer.train()
+            assert len(masks) == 2 + passes * 4  # the queries run once
+            lengths = torch.cat([mask.sum(1) for mask in masks[:2]]).tolist()
+            assert lengths == sorted(lengths, reverse=True)
+            assert logged(trainer, "candidates") == [16]
+
+        with pytest.raises(mpcl.ReplayError):
+            trainer_of(losses.TripletLoss, keep=0, callbacks=[Noisy()]).train()
+        trainer_of(losses.TripletLoss, keep=0, callbacks=[Noisy()], replay_tolerance=None).train()
+
+        with pytest.raises(ValueError, match=r"pass mpcl.whole_batch of"):
+            trainer_of(lambda _: mpcl.RetrievalLoss())
+        with pytest.raises(ValueError, match=r"has 3 column.s. and no labels for the function"):
+            trainer_of(lambda _: mpcl.whole_batch(lambda a, b: a.sum())).train()
+        with pytest.raises(ValueError, match="Leave that argument out"):
+            trainer_of(lambda x: Cached(x, 20, util.euclidean_sim, gather_across_devices=False))
+        with pytest.raises(ValueError, match="keep must be"):
+            trainer_of(Ranking, keep="most")
 
     ALONE.run(work)

@@ -43,11 +43,11 @@ class _OnColumns(WholeBatch):
         self.positional = tuple(f"column {at}" for at in range(source.width))
         signature = loss.signature()
         self.label_name = next((x for x in DEFAULT_LABEL_COLUMNS if x in signature.parameters), "")
-        has_labels = self.label_name and source.sample.labels is not None
+        has_labels = self.label_name and source.no_labels is not None
         try:
             signature.bind(*self.positional, **{self.label_name: None} if has_labels else {})
         except TypeError as error:
-            labels = "no labels" if source.sample.labels is None else "labels"
+            labels = "no labels" if source.no_labels is None else "labels"
             raise ValueError(
                 f"the data set has {source.width} column(s) and {labels} for the function "
                 f"{signature}: {error}. Give it a parameter for each column's embeddings, then one "

@@ -74,7 +74,6 @@ class Setting:
     seed: int
     masks_repeats: bool
     autocast: Callable[[], AbstractContextManager[Any]]
-    options: dict[str, Any]
 
 
 class Gathered(WholeBatch):
@@ -209,7 +208,7 @@ class Gathered(WholeBatch):
         with ExitStack() as stack:
             stash([*self.own, *lookup.leaves()])
             for inner in inner_rankings(loss):
-                tiled = partial(ranking_loss, inner, ids, setting.options)
+                tiled = partial(ranking_loss, inner, ids)
                 stack.enter_context(patched(inner, "compute_loss_from_embeddings", tiled))
             stack.enter_context(_alone(setting.peers, setting.seed, self._device))
             stack.enter_context(lookup.installed())

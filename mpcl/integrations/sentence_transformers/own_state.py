@@ -9,10 +9,9 @@ from sentence_transformers.base.model import BaseModel
 from torch import nn
 
 from mpcl.comm import Peers, resolve
+from mpcl.integrations.transformers.window import LOSS_STATE
 from mpcl.step.loss_state import load_saved_state, state_of_rank, state_to_save
 from mpcl.step.private import uncompiled
-
-_FILE = "mpcl_loss.pt"
 
 
 def own_parameters(loss: nn.Module, model: nn.Module) -> list[nn.Parameter]:
@@ -53,10 +52,10 @@ class OwnState(nn.Module):
 
     def save(self, folder: str, writes: bool) -> None:
         if (state := state_to_save(self, resolve(None))) and writes:
-            torch.save(state, Path(folder, _FILE))
+            torch.save(state, Path(folder, LOSS_STATE))
 
     def load(self, folder: str) -> None:
-        if (path := Path(folder, _FILE)).exists():
+        if (path := Path(folder, LOSS_STATE)).exists():
             load_saved_state(self, torch.load(path, "cpu"), resolve(None))
 
 

@@ -122,7 +122,7 @@ def inner_rankings(loss: nn.Module) -> list[Any]:
 
 
 def ranking_loss(
-    loss: Any, ids: Tensor | None, options: Any, embeddings: Sequence[Tensor], labels: Any = None
+    loss: Any, ids: Tensor | None, embeddings: Sequence[Tensor], labels: Any = None
 ) -> Tensor:
     """Within one process. `ids` are the window's, as [rows, columns]."""
     if len(embeddings) < 2:
@@ -132,7 +132,7 @@ def ranking_loss(
     if ids is not None and len(queries) == len(ids) and len(embeddings) <= ids.shape[1]:
         passage_ids = ids[:, 1 : len(embeddings)] if negatives else ids[:, 1]
         more |= {"query_ids": ids[:, 0], "passage_ids": passage_ids}
-    ours = retrieval.RetrievalLoss(**_ranking_options(loss), **options)
+    ours = retrieval.RetrievalLoss(**_ranking_options(loss))
     return ours(queries, positives, loss.scale, **more)
 
 

@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,7 +30,8 @@ from mpcl.integrations.sentence_transformers.probe import Probe, most_padding
 from mpcl.integrations.sentence_transformers.sources import SourceWindows
 from mpcl.integrations.sentence_transformers.tiled import tiled_form, tiled_work
 from mpcl.integrations.sentence_transformers.window import Cutter, Rows, Source, Work
-from mpcl.integrations.transformers.window import Batch
+from mpcl.integrations.transformers.uneven import weighed_by_rows
+from mpcl.integrations.transformers.window import Batch, with_stats
 from mpcl.losses.common.base import Loss, checked
 from mpcl.step import Keep, Objective, ReplayTolerance, Restart, patched
 from mpcl.step import keep as keeping
@@ -56,7 +58,8 @@ class _Trainer(SourceWindows):
 
     Args:
         keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is some of a column.
-        stats: that option of the tiled losses, whose figures go into the Trainer's log.
+        stats: True or "all" logs what that option of mpcl's losses gives, where one of them runs.
+        mix_datasets: True lets a window hold batches of several data sets.
     """
 
     loss: Any
@@ -82,7 +85,10 @@ class _Trainer(SourceWindows):
 
     def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
         shares = self._shares(model, batches)
-        values = [self._run(model, x, batches, is_last=x is shares[-1]) for x in shares]
+        values = []
+        for share in shares:
+            values.append(self._run(model, share, batches, is_last=share is shares[-1]))
+            self._refuse_own_gradients(share.loss)
         return torch.stack([x.to(self.args.device, torch.float32) for x in values]).sum()
 
     def evaluate_batch(self, model: nn.Module, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -122,10 +128,7 @@ class _Trainer(SourceWindows):
         for batch, rows in zip(batches, read, strict=True):
             own[_name(batch)] += [] if batch.is_filler else [rows]
         columns = [x for rows in read for x in rows.columns]
-        counts = {
-            name: [[len(x.columns), count_rows(x.columns[0])] for x in rows]
-            for name, rows in own.items()
-        }
+        counts = {name: [x.describe() for x in rows] for name, rows in own.items()}
         reports = gather_objects(peers, [counts, most_padding(columns)], self.args.device)
         counts_of_ranks, paddings = zip(*reports, strict=True)
         dtype, step = autocast_dtype(self.accelerator), self.state.global_step
@@ -135,14 +138,8 @@ class _Trainer(SourceWindows):
         total = sum(len(x) for counts in counts_of_ranks for x in counts.values())
         for name in sorted({name for x in counts_of_ranks for name in x if x[name]}):
             found = [x.get(name, []) for x in counts_of_ranks]
-            if len(widths := {width for x in found for width, _ in x}) > 1:
-                raise ValueError(
-                    f"the batches of one window have {sorted(widths)} columns. Pass each layout "
-                    "as a data set of its own, in a dict."
-                )
             alike = (x for x, batch in zip(read, batches, strict=True) if _name(batch) == name)
-            sizes = [[rows for _, rows in x] for x in found]
-            source = Source(own.get(name, []), sizes, widths.pop(), next(alike, read[0]))
+            source = Source.of(own.get(name, []), found, next(alike, read[0]))
             loss = self.loss[name] if isinstance(self.loss, dict) else self.loss
             # Under a tiled loss, mixed data sets share their negatives.
             share = shares.setdefault(loss if self._tiled(loss) else name, _Share(loss, {}, 0))
@@ -164,7 +161,7 @@ class _Trainer(SourceWindows):
     ) -> Tensor:
         """Returns the loss times its weight."""
         loss, peers, weight = share.loss, resolve(None), share.weight
-        lockstep = peers if self._is_sharded() else resolve("local")
+        lockstep = peers if self.is_sharded else resolve("local")
         trims, limits, padding = self._probe.trims, Limits.of(loss), Padding.of(self.model)
         cutter = Cutter(trims, limits, padding, lockstep, self.args.device)
         (name, source), *_ = share.sources.items()
@@ -174,9 +171,12 @@ class _Trainer(SourceWindows):
         run = partial(self._step, model, keep=_keep_of(loss, self._keep), is_last=is_last)
 
         if isinstance(loss, WholeBatch):
-            return run(function_work(loss, source, cutter), weight)
+            work, is_audited = function_work(loss, source, cutter), self.state.global_step > 0
+            is_even = len(set(map(sum, source.counts))) == 1
+            with nullcontext() if is_even else weighed_by_rows(work.loss, is_audited):
+                return run(work, weight)
         if inner := self._tiled(loss):
-            options: Any = {"stats": self._stats, "masks_repeats": masks_repeats, "seed": seed}
+            options: Any = {"masks_repeats": masks_repeats, "seed": seed}
             if _stays_local(loss):
                 options["group"] = "local"
                 weight *= share.rows(peers.rank) * peers.size / share.rows()
@@ -196,7 +196,6 @@ class _Trainer(SourceWindows):
             seed,
             masks_repeats,
             autocast=self.accelerator.autocast,
-            options={"stats": self._stats},
         )
         while needs.obstacle is None:
             gathered = Gathered(loss, needs, source, cutter, setting)
@@ -210,28 +209,24 @@ class _Trainer(SourceWindows):
                     self.track_loss_components(gathered.components)
                 return value
 
-        if self._is_sharded() and share.weight != 1:
+        if self.is_sharded and share.weight != 1:
             raise ValueError(
                 f"{type(loss).__name__} {needs.obstacle}, so it runs batch by batch, and under "
                 "DeepSpeed and FSDP all ranks must do so together. Leave out mix_datasets."
             )
         value = self._batch_by_batch(model, own, weight * peers.size / share.rows())
-        parameters = own_parameters(loss, self.model)
-        if self.is_deepspeed_enabled and any(p.grad is not None for p in parameters):
-            raise ValueError(
-                f"{type(loss).__name__} learns parameters of its own, and DeepSpeed updates only "
-                "the model's. Use DDP or FSDP."
-            )
+        self._refuse_own_gradients(loss)
         if torch.is_grad_enabled():  # a step that adds nothing reduces what the batches have left
             chunks = cutter.columns(Source([], source.counts, 1, source.sample))[0].mini_batches
-            run(Work(_Zero(parameters), chunks, _any_embedding), 1.0)
+            run(Work(_Zero(own_parameters(loss, self.model)), chunks, _any_embedding), 1.0)
         return _mean(peers, value)
 
     def _step(self, model: nn.Module, work: Work, weight: float, **options: Any) -> Tensor:
         if not torch.is_grad_enabled():
             return weight * _value_of(model, work)
         arguments = self.accelerator, model, work.loss, work.chunks, work.once, work.outputs
-        step = run_step(*arguments, weight, replay_tolerance=self._replay_tolerance, **options)
+        with with_stats(work.loss, self._stats):
+            step = run_step(*arguments, weight, replay_tolerance=self._replay_tolerance, **options)
         self.note(step.stats)
         return weight * step.value
 
@@ -239,7 +234,7 @@ class _Trainer(SourceWindows):
         """On the bare model, since DDP would miss a loss's other ways into it."""
         total = torch.zeros((), device=self.args.device)
         for batch in batches:
-            if batch.is_filler and not self._is_sharded():
+            if batch.is_filler and not self.is_sharded:
                 continue
             rows = 0 if batch.is_filler else count_rows(self._read(batch).columns[0])
             value = self.compute_loss(self.model, dict(batch.inputs)) * (rows * row_weight)
@@ -265,18 +260,22 @@ class _Trainer(SourceWindows):
             inputs |= {prefix + key: x for key, x in column.items()}
         return self.compute_loss(self.model, inputs)
 
-    def _is_sharded(self) -> bool:
-        return self.is_deepspeed_enabled or self.is_fsdp_enabled
-
     # What a loss owns.
+
+    def _refuse_own_gradients(self, loss: nn.Module) -> None:
+        if self.is_sharded and any(p.grad is not None for p in own_parameters(loss, self.model)):
+            raise ValueError(
+                f"{type(loss).__name__} learns parameters of its own, and under DeepSpeed and FSDP "
+                "the Trainer updates only the model's. Make them part of the model, or use DDP."
+            )
 
     def get_optimizer_cls_and_kwargs(self, *args: Any, **kwargs: Any) -> Any:
         """It takes the parameters from the loss. A function lacks the model's, and DeepSpeed
-        fails on any others, such as a guide's.
+        and FSDP fail on any others, such as a guide's.
         """
         losses, first = self._losses().values(), next(self.model.parameters())
         holder = nn.ModuleDict({"model": self.model})
-        if not self.is_deepspeed_enabled:
+        if not self.is_sharded:
             if any(p is first for loss in losses for p in loss.parameters()):
                 return super().get_optimizer_cls_and_kwargs(*args, **kwargs)
             holder["losses"] = nn.ModuleList(losses)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpcl.comm import Peers
 from mpcl.integrations.sentence_transformers.columns import Column, Limits, MiniBatch, Part
-from mpcl.integrations.sentence_transformers.features import Features, Padding, row_ids
+from mpcl.integrations.sentence_transformers.features import Features, Padding, count_rows, row_ids
 from mpcl.losses.common.base import Loss
 from mpcl.step.replicas import highest
 
@@ -19,6 +19,12 @@ class Rows(NamedTuple):
 
     columns: list[Features]
     labels: Tensor | None
+
+    def describe(self) -> dict[str, Any]:
+        """For ranks that have no batch of its data set."""
+        x = self.labels
+        labels = None if x is None else [list(x.shape[1:]), str(x.dtype).removeprefix("torch.")]
+        return {"rows": count_rows(self.columns[0]), "layout": [len(self.columns), labels]}
 
 
 class Work(NamedTuple):
@@ -40,12 +46,30 @@ class Source:
     width: int
     # Any batch of this rank, perhaps filler or another data set's.
     sample: Rows
+    # The labels of no rows, if there are any.
+    no_labels: Tensor | None = None
+
+    @classmethod
+    def of(cls, batches: list[Rows], of_ranks: Sequence[Sequence[Any]], sample: Rows) -> "Source":
+        """`of_ranks` describes each rank's batches."""
+        first, *others = (x["layout"] for described in of_ranks for x in described)
+        if other := next((x for x in others if x != first), None):
+            raise ValueError(
+                f"the batches of one window differ in their columns or labels: {first} and "
+                f"{other}. Pass each layout as a data set of its own, in a dict."
+            )
+        width, labels = first
+        if labels is not None:
+            device = next(x.device for x in sample.columns[0].values() if isinstance(x, Tensor))
+            labels = torch.zeros(0, *labels[0], dtype=getattr(torch, labels[1]), device=device)
+        return cls(batches, [[x["rows"] for x in y] for y in of_ranks], width, sample, labels)
 
     def labels(self) -> Tensor | None:
-        given = [x.labels for x in self.batches if x.labels is not None]
-        if given or self.sample.labels is None:
-            return torch.cat(given) if given else None
-        return self.sample.labels[:0]
+        if self.no_labels is None:
+            return None
+        return torch.cat(
+            [self.no_labels, *(x.labels for x in self.batches if x.labels is not None)]
+        )
 
     def ids(self) -> list[Tensor]:
         """For each column, a number for each row that only equal rows share."""

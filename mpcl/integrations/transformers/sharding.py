@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as checkpoints
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -13,7 +15,9 @@ from mpcl.extras import require
 from mpcl.step import patched
 from mpcl.step.private import own_parameters, uncompiled
 
-PRIVATE_NAMES = "_load_best_model _load_from_checkpoint _prepare_for_training _save"
+PRIVATE_NAMES = """
+    _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _prepare_for_training _save
+"""
 # Their `logit_scale` has no dimensions, though a user may have given it one for FSDP2.
 _WITH_SCALAR_SCALE = ("CLIPModel.__init__", "VisionTextDualEncoderModel.__init__")
 
@@ -28,7 +32,14 @@ class ShardingTrainer(Trainer):
         require("transformers", Trainer, PRIVATE_NAMES)
         super().__init__(*args, **kwargs)
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model_wrapped is self.model and not self.is_sharded:
+            # After an evaluation Accelerate takes it for prepared, and would leave out DDP.
+            self.model._is_accelerate_prepared = False
         with shardable(self.model) if self.is_fsdp_enabled else nullcontext():
             prepared = super()._prepare_for_training(*args, **kwargs)
         if self.is_deepspeed_enabled:
@@ -49,19 +60,33 @@ class ShardingTrainer(Trainer):
         elif self.args.should_save:
             # A SentenceTransformer ignores the gathered weights, and would save its shards.
             with _with_state(model, state_dict or {}), ExitStack() as stack:
-                is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
-                if is_sharded and (card := getattr(model, "model_card_data", None)):
+                if self.is_sharded and (card := getattr(model, "model_card_data", None)):
                     # Its model card would run the model, on this rank alone.
                     stack.enter_context(patched(card, "generate_widget_examples", False))
                 super()._save(output_dir, state_dict)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._loading_scalars():
-            super()._load_from_checkpoint(*args, **kwargs)
+            self._loader_of("_load_from_checkpoint")(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         with self._loading_scalars():
-            super()._load_best_model()
+            self._loader_of("_load_best_model")()
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        """Under FSDP2 it would refuse a parameter without state, as BERT's unused pooler is."""
+
+        def lenient(*args: Any, options: Any = None, **kwargs: Any) -> None:
+            options = replace(options or checkpoints.StateDictOptions(), strict=False)
+            strict(*args, options=options, **kwargs)
+
+        strict = checkpoints.set_optimizer_state_dict
+        with patched(checkpoints, "set_optimizer_state_dict", lenient):
+            super()._load_optimizer_and_scheduler(*args, **kwargs)
+
+    def _loader_of(self, name: str) -> Any:
+        """sentence-transformers' own cannot load into shards, and may only log that."""
+        return partial(getattr(Trainer, name), self) if self.is_sharded else getattr(super(), name)
 
     def _loading_scalars(self) -> Any:
         def as_stored(_: nn.Module, state_dict: dict[str, Tensor], prefix: str, *__: Any) -> None:
@@ -137,7 +162,7 @@ def _stored_as_vectors(model: nn.Module) -> set[str]:
 def _with_state(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
     """For the block, the `state_dict` of any of its modules has these values."""
 
-    def replace(path: str, module: nn.Module, given: dict[str, Any], prefix: str, _: Any) -> None:
+    def fill(path: str, module: nn.Module, given: dict[str, Any], prefix: str, _: Any) -> None:
         for name in own_parameters(module):
             if (x := state.get(_saved_name(path, name))) is not None and prefix + name in given:
                 # safetensors refuses a slice, which is what is left of padded shards.
@@ -145,7 +170,7 @@ def _with_state(model: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for path, module in model.named_modules() if state else ():
-            stack.enter_context(module.register_state_dict_post_hook(partial(replace, path)))
+            stack.enter_context(module.register_state_dict_post_hook(partial(fill, path)))
         yield
 
 

@@ -1,7 +1,6 @@
 """A `Trainer` for any model whose output gives a contrastive loss its arguments."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +15,9 @@ from mpcl.integrations.accelerate import run_step
 from mpcl.integrations.transformers.microbatch import Microbatch, without_rows
 from mpcl.integrations.transformers.towers import Towers
 from mpcl.integrations.transformers.uneven import weighed_by_rows
-from mpcl.integrations.transformers.window import Batch, WindowTrainer
+from mpcl.integrations.transformers.window import LOSS_STATE, Batch, WindowTrainer, with_stats
 from mpcl.kernels import compute_dtype
-from mpcl.losses.common.base import Loss, checked, watching
+from mpcl.losses.common.base import checked
 from mpcl.step import (
     Keep,
     LossLike,
@@ -27,14 +26,11 @@ from mpcl.step import (
     ReplayTolerance,
     check_options,
     check_outputs,
-    patched,
 )
 from mpcl.step.loss_state import load_saved_state, state_to_save
 from mpcl.step.output import Output, copying_outputs
 from mpcl.step.private import own_parameters, registries
 from mpcl.step.replicas import highest
-
-_LOSS_STATE = "mpcl_loss.pt"
 
 
 class ContrastiveTrainer(WindowTrainer):
@@ -98,8 +94,7 @@ class ContrastiveTrainer(WindowTrainer):
             loss = self.loss
             if not Objective(loss).is_built_in and self._highest(is_short) == [1]:
                 loss = stack.enter_context(weighed_by_rows(loss, self.state.global_step > 0))
-            if self._stats:
-                stack.enter_context(_with_stats(self.loss, self._stats))
+            stack.enter_context(with_stats(self.loss, self._stats))
             chunks, once = self._apart(model, window)
             step = run_step(
                 self.accelerator, model, loss, chunks, once, self._arguments, 1.0, **self._options
@@ -181,13 +176,13 @@ class ContrastiveTrainer(WindowTrainer):
         """Every checkpoint that can resume calls this, and every resume `_load_rng_state`."""
         super()._save_rng_state(output_dir)
         if (state := state_to_save(self.loss, resolve(None))) and self.args.should_save:
-            torch.save(state, Path(output_dir, _LOSS_STATE))
+            torch.save(state, Path(output_dir, LOSS_STATE))
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         has_state = isinstance(self.loss, nn.Module) and self.loss.state_dict()
-        if checkpoint and (has_state or Path(checkpoint, _LOSS_STATE).exists()):
-            state = torch.load(Path(checkpoint, _LOSS_STATE), "cpu")
+        if checkpoint and (has_state or Path(checkpoint, LOSS_STATE).exists()):
+            state = torch.load(Path(checkpoint, LOSS_STATE), "cpu")
             load_saved_state(self.loss, state, resolve(None))
 
 
@@ -204,17 +199,3 @@ def _takes_once(loss: LossLike) -> bool:
     return isinstance(loss, nn.Module) and not any(
         table for module in loss.modules() for table in registries(module)[2:]
     )
-
-
-@contextmanager
-def _with_stats(loss: LossLike, stats: bool | str) -> Iterator[None]:
-    """For the block, the loss and those that it calls have at least these `stats`."""
-
-    def switch_on(used: object) -> None:
-        if isinstance(used, Loss) and used.options["stats"] not in (stats, "all"):
-            stack.enter_context(patched(used, "options", checked(used.options | {"stats": stats})))
-
-    with ExitStack() as stack, watching(switch_on):
-        for module in loss.modules() if isinstance(loss, nn.Module) else ():
-            switch_on(module)
-        yield

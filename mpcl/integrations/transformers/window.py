@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +15,16 @@ from mpcl.comm import all_gather
 from mpcl.extras import require
 from mpcl.integrations.transformers.loader import Loader
 from mpcl.integrations.transformers.sharding import ShardingTrainer
-from mpcl.step import patched
+from mpcl.losses.common.base import Loss, checked, watching
+from mpcl.step import LossLike, patched
 
 # What the Trainers call or override. An override of a name that is gone would never run.
 PRIVATE_NAMES = """
     _get_eval_sampler _load_rng_state _prepare_inputs _save_rng_state
     _set_signature_columns_if_needed _track_num_input_tokens
 """
+# The file of a checkpoint that holds the loss's state.
+LOSS_STATE = "mpcl_loss.pt"
 
 
 class Batch(NamedTuple):
@@ -199,3 +203,17 @@ class WindowTrainer(ShardingTrainer):
             logs = logs | {name: torch.stack(x).mean().item() for name, x in self._unlogged.items()}
             self._unlogged.clear()
         super().log(logs, *args, **kwargs)
+
+
+@contextmanager
+def with_stats(loss: LossLike, stats: bool | str) -> Iterator[None]:
+    """For the block, the loss and those that it calls have at least these `stats`."""
+
+    def switch_on(used: object) -> None:
+        if stats and isinstance(used, Loss) and used.options["stats"] not in (stats, "all"):
+            stack.enter_context(patched(used, "options", checked(used.options | {"stats": stats})))
+
+    with ExitStack() as stack, watching(switch_on):
+        for module in loss.modules() if isinstance(loss, nn.Module) else ():
+            switch_on(module)
+        yield

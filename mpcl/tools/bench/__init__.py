@@ -42,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     if options.embedder:
         from mpcl.tools.bench import embedder
 
-        for rows, threads in itertools.product(options.rows or [256], options.threads or [None]):
+        for rows, threads in itertools.product(options.rows or [64], options.threads or [None]):
             torch.set_num_threads(threads or torch.get_num_threads())
             print(*embedder.table(rows, options.repeats, device), sep="\n")
         return 0

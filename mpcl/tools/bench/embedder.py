@@ -1,4 +1,4 @@
-"""A step of sentence-transformers' trainer on MiniLM, with its losses and with mpcl's."""
+"""A step of sentence-transformers' trainer on MiniLM, beside mpcl's trainer."""
 
 import ast
 import inspect
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from mpcl.extras import needs_extra
+from mpcl.step.checks import FIRST_AUDITS
 from mpcl.tools.bench.meters import free_bytes, keep_freed_memory, peak_tensor_bytes, seconds
 
 with needs_extra("sentence-transformers"):
@@ -22,7 +23,7 @@ with needs_extra("sentence-transformers"):
 
     from mpcl.integrations import sentence_transformers as ours
 
-MODEL, MINI_BATCH = "sentence-transformers/all-MiniLM-L6-v2", 32
+MODEL, MINI_BATCH, ONE_LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 48
 
 
 def docstring_pairs(count: int) -> dict[str, list[str]]:
@@ -39,30 +40,42 @@ def docstring_pairs(count: int) -> dict[str, list[str]]:
 
 
 def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
-    """Dropout is on for the times, and off for the gradients. Ratios are medians over the turns."""
     keep_freed_memory()
-    model = theirs.SentenceTransformer(MODEL, device=str(device))
-    data, cached = Dataset.from_dict(docstring_pairs(rows)), {"mini_batch_size": MINI_BATCH}
-    contenders = {
-        "its cached loss": (theirs, losses.CachedMultipleNegativesRankingLoss(model, **cached)),
-        "its uncached loss": (theirs, losses.MultipleNegativesRankingLoss(model)),
-        "mpcl keep=0": (ours, ours.CachedMultipleNegativesRankingLoss(model, **cached, keep=0)),
-        "mpcl keep=all": (
-            ours,
-            ours.CachedMultipleNegativesRankingLoss(model, **cached, keep="all"),
-        ),
+    mixed = docstring_pairs(rows)
+    yield from _table("mixed lengths", mixed, None, repeats, device)
+    long = {name: [f"{x} " * ONE_LENGTH for x in texts] for name, texts in mixed.items()}
+    yield from _table(f"{ONE_LENGTH} tokens each", long, ONE_LENGTH, repeats, device)
+
+
+def _table(
+    title: str, pairs: Any, length: int | None, repeats: int, device: torch.device
+) -> Iterator[str]:
+    """Dropout is on for the times, and off for the gradients. Ratios are medians over the turns."""
+    model, data = theirs.SentenceTransformer(MODEL, device=str(device)), Dataset.from_dict(pairs)
+    model.max_seq_length = length or model.max_seq_length
+    uncached = losses.MultipleNegativesRankingLoss(model)
+    cached = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=MINI_BATCH)
+    contenders: dict[str, Any] = {
+        "its cached loss": (theirs, cached, {}),
+        "its uncached loss": (theirs, uncached, {}),
+        "mpcl": (ours, uncached, {}),
+        "mpcl cached keep=0": (ours, cached, {"keep": 0}),
     }
     with tempfile.TemporaryDirectory() as folder:
-        steps = {name: _step(*x, model, data, folder, device) for name, x in contenders.items()}
-    peer, peaks = next(iter(steps)), dict[str, float]()
+        steps = {name: _step(*x, data, folder, device) for name, x in contenders.items()}
+    peaks: dict[str, float] = {}
     for name in list(steps):
-        # The peer holds one mini-batch's graph, and its uncached loss all of them. The factor is
+        # The cached loss holds one mini-batch's graph, and the uncached all of them. The factor is
         # for the other column and the allocator's slack.
-        if "uncached" in name and 2 * peaks[peer] * rows / MINI_BATCH > free_bytes(device):
+        needed = 2 * max(peaks.values(), default=0) * len(data) / MINI_BATCH
+        if "uncached" in name and needed > free_bytes(device):
             del steps[name]
             yield f"{name} would not fit in memory. Try fewer --rows."
-        else:
-            peaks[name] = peak_tensor_bytes(steps[name], device)
+            continue
+        for _ in range(FIRST_AUDITS if name == "mpcl" else 0):  # until keep="auto" has settled
+            steps[name]()
+        peaks[name] = peak_tensor_bytes(steps[name], device)
+    peer = "its uncached loss" if "its uncached loss" in steps else "its cached loss"
     turns = [{name: seconds(step, device) for name, step in steps.items()} for _ in range(repeats)]
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
@@ -70,7 +83,7 @@ def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
     gradients = {name: _gradient(model, step) for name, step in steps.items()}
 
     threads = torch.get_num_threads()
-    yield f"\n{len(data)} pairs in mini-batches of {MINI_BATCH}, {threads} thread(s)"
+    yield f"\n{len(data)} pairs of {title}, {threads} thread(s), against {peer}"
     yield f"{'':20}{'ms':>10}{'speed':>10}{'peak MiB':>10}{'differs':>10}"
     for name in steps:
         time = statistics.median(turn[name] for turn in turns)
@@ -80,12 +93,12 @@ def table(rows: int, repeats: int, device: torch.device) -> Iterator[str]:
 
 
 def _step(
-    package: Any, loss: Any, model: Any, data: Any, folder: str, device: torch.device
+    package: Any, loss: Any, options: Any, data: Any, folder: str, device: torch.device
 ) -> Callable[[], None]:
     """The trainer's forward and backward on one tokenized batch."""
-    options = {"use_cpu": device.type == "cpu", "report_to": []}
-    args = theirs.SentenceTransformerTrainingArguments(folder, **options)
-    trainer = package.SentenceTransformerTrainer(model, args, data, loss=loss)
+    model, use_cpu = loss.model, device.type == "cpu"
+    args = theirs.SentenceTransformerTrainingArguments(folder, use_cpu=use_cpu, report_to=[])
+    trainer = package.SentenceTransformerTrainer(model, args, data, loss=loss, **options)
     trainer.current_gradient_accumulation_steps = 1
     batch = trainer.data_collator(data.to_list())
 

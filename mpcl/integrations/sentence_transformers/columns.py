@@ -109,9 +109,13 @@ class Column:
             index = order.to(features["input_ids"].device, non_blocking=True)
             features = features | {name: x[index] for name, x in by_token(features).items()}
             extents = extents[order]
-            if self._limits.size is None:
-                cost = _TOKENS_OF_A_FORWARD_ON_CPU if index.is_cpu else _TOKENS_OF_A_FORWARD
-                ranges = list(_least_padded(lengths, 0, cost, self._most_tokens))
+            cost = _TOKENS_OF_A_FORWARD_ON_CPU if index.is_cpu else _TOKENS_OF_A_FORWARD
+            most = self._most_tokens if self._limits.size is None else features["input_ids"].numel()
+            ranges = [
+                x
+                for start, stop in self._ranges(features)
+                for x in _least_padded(lengths[start:stop], start, cost, most)
+            ]
         for start, stop in ranges or self._ranges(features):
             rows = _slice(features, start, stop)
             rows = rows if extents is None else trimmed(rows, extents[start:stop])

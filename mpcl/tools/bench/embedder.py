@@ -62,7 +62,7 @@ def _table(
         "mpcl cached keep=0": (ours, cached, {"keep": 0}),
     }
     with tempfile.TemporaryDirectory() as folder:
-        steps = {name: _step(*x, data, folder, device) for name, x in contenders.items()}
+        steps = {n: _step(x, y, z, data, folder, device) for n, (x, y, z) in contenders.items()}
     peaks: dict[str, float] = {}
     for name in list(steps):
         # The cached loss holds one mini-batch's graph, and the uncached all of them. The factor is

@@ -101,6 +101,22 @@ def replaying(state: RandomState) -> Iterator[None]:
         present.restore()
 
 
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """The block draws the same on every rank, and leaves the generators as it found them."""
+    present = RandomState([device] if device else [])
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+    if device and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+    try:
+        yield
+    finally:
+        present.restore()
+
+
 def _copied(states: dict[str, Any]) -> dict[str, Any]:
     """A tracker keeps the dict that it is given, and a graph-safe one advances its generators."""
     return {

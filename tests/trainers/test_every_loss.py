@@ -196,8 +196,17 @@ def with_tokens_and_a_schedule(self, features, _):
 
 def distilling(self, features, _):
     with torch.no_grad():
+        for old, new in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
+            old.data = old.data.lerp(new, 0.3)
         target = util.cos_sim(*(self.teacher(dict(x))["sentence_embedding"] for x in features))
-    return F.mse_loss(util.cos_sim(*map(self.embed, features)), target)
+    views = [self.embed(x) + self.embed(x) for x in features]  # which takes a second attempt
+    return F.mse_loss(util.cos_sim(*views), target)
+
+
+def always_gathering(self, features, _):
+    total = self.embed(features[0]).detach().sum()
+    dist.all_reduce(total)
+    return info_nce(*map(self.embed, features)) + 0 * total
 
 
 def gathering_if_distributed(self, features, _):
@@ -246,6 +255,7 @@ USERS = [
     Case(own(distilling, teacher=guide_of), PAIRS),
     Case(own(gathering_if_distributed), PAIRS),
     Case(own(masking_tokens), PAIRS, obstacle="changes the model's input input_ids"),
+    Case(own(always_gathering), PAIRS, obstacle="communicates"),
     Case(own(decaying), PAIRS, obstacle="uses the model's parameters"),
     Case(own(with_a_still_teacher), PAIRS, obstacle="changes the model between its calls"),
 ]
@@ -306,7 +316,7 @@ def run_cases(layout, cases, encoders, folder):
 
 
 def test_the_cases_hold_every_loss_and_the_manual_those_that_run_batch_by_batch(encoders):
-    shipped = {x for package in (dense, sparse, multi) for x in vars(package).values()}
+    shipped = [x for package in (dense, sparse, multi) for x in vars(package).values()]
     shipped = {x for x in shipped if inspect.isclass(x) and issubclass(x, nn.Module)}
     made = [(case, case.make(encoders[case.kind])) for case in THEIRS]
     assert shipped <= {type(x) for _, loss in made for x in loss.modules()}

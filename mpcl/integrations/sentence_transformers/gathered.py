@@ -4,48 +4,44 @@ The step embeds the columns in mini-batches. The loss's calls of the model are t
 the gathered embeddings, and each rank takes the gradient of its own rows back into the step.
 """
 
-import random
+import contextvars
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy
 import torch
+from sentence_transformers import MultiVectorEncoder
 from sentence_transformers.base.model import BaseModel
 from torch import Tensor, nn
 
-from mpcl.comm import Peers, all_gather, gather_objects, gathered_over, handshake
+from mpcl.comm import Peers, gathered_over, handshake
 from mpcl.integrations.sentence_transformers import private
-from mpcl.integrations.sentence_transformers.columns import Column, MiniBatch
-from mpcl.integrations.sentence_transformers.features import (
-    Features,
-    Padding,
-    constants,
-    count_rows,
-    padded_tokens,
-)
+from mpcl.integrations.sentence_transformers.columns import MiniBatch
+from mpcl.integrations.sentence_transformers.features import Features, count_rows
 from mpcl.integrations.sentence_transformers.lookup import (
     LAYERS,
-    Absent,
     Answer,
     Call,
     Lookup,
-    NeedsCall,
     NeedsModel,
     NeedsOutput,
 )
+from mpcl.integrations.sentence_transformers.own_state import own_parameters
 from mpcl.integrations.sentence_transformers.tiled import inner_rankings, ranking_loss
+from mpcl.integrations.sentence_transformers.whole_window import TOKENS, WholeWindow
 from mpcl.integrations.sentence_transformers.window import Cutter, Source, Work
 from mpcl.losses.common.call import Gradient, with_gradients
-from mpcl.step import RandomState, Restart, patched
+from mpcl.step import Restart, patched
 from mpcl.step.graph import leaves_behind
 from mpcl.step.private import collectives_so_far, uncompiled
+from mpcl.step.replay import seeded
 from mpcl.step.state import Habits, State
 from mpcl.step.whole_batch import WholeBatch
 
-_TOKENS = {"token_embeddings", "attention_mask"}
 # Beyond what another order of sums explains.
 _RANKS_TOLERANCE = 2e-2
 
@@ -54,19 +50,22 @@ _RANKS_TOLERANCE = 2e-2
 class Needs:
     """What a loss has shown that it asks of the models. It is the same on all ranks."""
 
+    # Those of the model that learns.
     calls: set[Call] = field(default_factory=set)
-    # By the model's number.
-    outputs: dict[int, set[str]] = field(default_factory=dict)
-    # Whether the calls are only a first guess.
-    is_guess: bool = True
+    # Beside the sentence embedding, by the model's number.
+    outputs: dict[int, set[str]] = field(default_factory=lambda: defaultdict(set))
     # Why it cannot do with embeddings, if so.
     obstacle: str | None = None
+    has_run: bool = False
+    # Whether an attempt of this step has set `calls`. Later ones only add, so that they end.
+    has_restarted: bool = False
 
 
 @dataclass
 class Setting:
     """What the trainer knows of this step."""
 
+    loss: nn.Module
     # The loss, or what calls it.
     call: Callable[[list[Features], Tensor | None], Any]
     model: nn.Module
@@ -77,43 +76,40 @@ class Setting:
 
 
 class Gathered(WholeBatch):
-    """One attempt. It raises `Restart` on all ranks once it has added to `needs`."""
+    """One attempt. It raises `Restart` on all ranks once it has changed `needs`."""
 
-    def __init__(
-        self, loss: nn.Module, needs: Needs, source: Source, cutter: Cutter, setting: Setting
-    ) -> None:
+    def __init__(self, needs: Needs, source: Source, cutter: Cutter, setting: Setting) -> None:
         super().__init__(lambda **parts: self._value(parts), (), gather=False)
-        model = uncompiled(setting.model)
+        loss, model = setting.loss, uncompiled(setting.model)
         teachers = [x for x in loss.modules() if isinstance(x, BaseModel) and x is not model]
         self._models = [
             [x, *(y for y in (setting.model, *loss.modules()) if y is not x and uncompiled(y) is x)]
             for x in (model, *teachers)
         ]
-        self._needs, self._source, self._setting = needs, source, setting
-        # Not a child, or the step would take the model's state for the loss's.
-        self._loss = [loss]
+        self._needs, self._source, self._cutter, self._setting = needs, source, cutter, setting
+        # Not the loss itself, or the step would take the model's state for the loss's.
         of_models = {p for x, *_ in self._models for p in x.parameters()}
         self.own = nn.ParameterList(p for p in loss.parameters() if p not in of_models)
-        self._padding, self._columns = cutter.padding, cutter.columns(source)
-        self._device = cutter.device
+        self._columns = cutter.columns(source)
         self._has_rows: dict[str, dict[str, bool | None]] = {}
+        # Those that a teacher's answers have taken while the loss ran.
+        self._own_collectives = 0
         self.components: dict[str, Tensor] = {}
         if not needs.calls:
-            self._guess(model)
+            self._guess(isinstance(model, MultiVectorEncoder))
         self._calls = {f"call {i}": x for i, x in enumerate(sorted(needs.calls, key=repr))}
 
     def work(self) -> Work:
         chunks, model = [], self._models[0][0]
         has_layers = LAYERS in self._needs.outputs[0]
         for name, call in self._calls.items():
-            for x in () if call.model else self._columns[call.column].mini_batches:
+            for x in self._columns[call.column].mini_batches:
                 given = x.features | dict(call.changes), x.rows, name, dict(call.keywords)
                 chunks.append(_WithLayers(*given, model=model) if has_layers else MiniBatch(*given))
         return Work(self, chunks, self._arguments)
 
-    def _guess(self, model: Any) -> None:
-        is_multi_vector = type(model).__name__ == "MultiVectorEncoder"
-        self._needs.outputs[0] = set(_TOKENS) if is_multi_vector else set()
+    def _guess(self, is_multi_vector: bool) -> None:
+        self._needs.outputs[0] |= TOKENS if is_multi_vector else set()
         for at in range(self._source.width):
             task = self._source.sample_of(at).get("task")
             self._needs.calls.add(Call(0, at, (("task", task),) if is_multi_vector else ()))
@@ -124,17 +120,13 @@ class Gathered(WholeBatch):
         if isinstance(mini_batch, _WithLayers):
             with self._setting.autocast():
                 output = {**output, LAYERS: _by_layer(mini_batch.model, output)}
-        return self._taken(output, mini_batch, 0)
+        self._has_rows[mini_batch.name] = _which_have_rows(output, mini_batch.features)
+        taken = self._taken(output, mini_batch, 0)
+        return {f"{mini_batch.name}/{name}": x for name, x in taken.items()}
 
     def _taken(self, output: Features, mini_batch: MiniBatch, model: int) -> dict[str, Tensor]:
-        rows, is_packed = count_rows(mini_batch.features), "cu_seq_lens_q" in output
-        self._has_rows[mini_batch.name] = {
-            name: None if x is None else _has_rows(x, rows, is_packed)
-            for name, x in output.items()
-            if name not in mini_batch.features or name == "sentence_embedding"
-        }
-        names = {"sentence_embedding", *self._needs.outputs.get(model, ())} & output.keys()
-        return {f"{mini_batch.name}/{name}": mini_batch.take(output, name) for name in names}
+        names = {"sentence_embedding", *self._needs.outputs[model]} & output.keys()
+        return {name: mini_batch.take(output, name) for name in names}
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
         return list(parts)
@@ -142,62 +134,86 @@ class Gathered(WholeBatch):
     # The loss's side.
 
     def _value(self, parts: dict[str, list[Tensor]]) -> Tensor:
-        parts = parts | self._of_teachers()
-        features, wholes = self._gather(parts)
-        leaves = {name: _as_leaf(x) for name, x in wholes.items()}
-        answers = {}
-        for name, call in self._calls.items():
-            prefix = f"{name}/"
-            own = {n.removeprefix(prefix): x for n, x in leaves.items() if n.startswith(prefix)}
-            answers[call] = Answer(own, self._has_rows[name])
-        lookup = Lookup(self._models, features, len(self._order), answers)
-        value, gradients = self._attempt(lookup)
+        setting, cutter = self._setting, self._cutter
+        window = WholeWindow(self._source, cutter.padding, setting.peers, cutter.device)
+        of_calls: dict[str, dict[str, list[Tensor]]] = defaultdict(dict)
+        for path, xs in parts.items():
+            name, _, output = path.partition("/")
+            of_calls[name][output] = xs
+        wholes = window.outputs(
+            [(of_calls[n], x.column, self._columns[x.column].order) for n, x in self._calls.items()]
+        )
+        answers, sources = {}, dict[Tensor, Tensor]()
+        for (name, call), outputs in zip(self._calls.items(), wholes, strict=True):
+            answers[call] = Answer(
+                {n: _as_leaf(x) for n, x in outputs.items()}, self._has_rows[name]
+            )
+            sources |= {answers[call].tensors[n]: x for n, x in outputs.items()}
+        ids = None
+        if setting.masks_repeats and inner_rankings(setting.loss):
+            ids = window.gather(torch.stack(self._source.ids(), 1))
+        # In the context from before the loss, where the group still stands for all its ranks.
+        ask: Any = partial(contextvars.copy_context().run, partial(self._ask_teacher, window))
+        lookup = Lookup(self._models, window.features, len(window), answers, ask)
+        value, gradients = self._attempt(lookup, window.labels, ids)
         self._check_ranks_agree(value)
         # Every rank has the whole gradient of its own rows, and the engine will average them.
-        sources = {leaves[name]: x for name, x in wholes.items()}
-        size = self._setting.peers.size
+        factors = {
+            x: value.new_full((), setting.peers.size if x in sources else 1) for x in gradients
+        }
         return with_gradients(
-            value,
-            [
-                Gradient(sources.get(x, x), g, value.new_full((), size if x in sources else 1))
-                for x, g in gradients.items()
-            ],
+            value, [Gradient(sources.get(x, x), g, factors[x]) for x, g in gradients.items()]
         )
 
-    def _attempt(self, lookup: Lookup) -> tuple[Tensor, dict[Tensor, Tensor]]:
-        needs, (loss,) = self._needs, self._loss
-        state = State(loss, Habits(), stored={}, skip=self._models[0][0])
-        start, known = state.snapshot(), set(needs.calls)
-        state.before_forward()
+    @torch.no_grad()
+    def _ask_teacher(self, window: WholeWindow, call: Call, forward: Any) -> Answer:
+        """Only when the loss calls it, which may just have moved its weights."""
+        parts: dict[str, list[Tensor]] = defaultdict(list)
+        real = [(x, count_rows(x)) for x in self._columns[call.column].untrimmed()]
+        # Any dropout differs between the ranks, and leaves the loss's draws alike on them.
+        seed = zlib.crc32(f"{self._setting.seed}/{self._setting.peers.rank}/{call}".encode())
+        with seeded(seed, self._cutter.device):
+            for features, rows in real or [(self._source.sample_of(call.column), 0)]:
+                mini_batch = MiniBatch(features | dict(call.changes), rows, "", dict(call.keywords))
+                output = mini_batch.run(forward)
+                for name, x in self._taken(output, mini_batch, call.model).items():
+                    parts[name].append(x)
+        before = collectives_so_far(self._setting.peers.group)
+        (tensors,) = window.outputs([(parts, call.column, None)])
+        self._own_collectives += collectives_so_far(self._setting.peers.group) - before
+        return Answer(tensors, _which_have_rows(output, mini_batch.features))
+
+    def _attempt(self, lookup: Lookup, *arguments: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        needs, setting, known = self._needs, self._setting, set(self._needs.calls)
+        undo = _undoing(setting.loss, self._models[0][0], with_weights=not needs.has_run)
         try:
-            result = self._run(lookup)
-            if lookup.calls == known or not (needs.is_guess or lookup.calls - known):
-                needs.is_guess = False
+            result = self._run(lookup, *arguments)
+            if lookup.calls == known or (needs.has_restarted and lookup.calls < known):
+                needs.has_run, needs.has_restarted = True, False
                 return result
-            needs.calls, needs.is_guess = set() if needs.is_guess else known, False
+            needs.calls = known if needs.has_restarted else set()
+            needs.has_restarted = True
         except NeedsModel as obstacle:
             needs.obstacle = str(obstacle)
         except NeedsOutput as missing:
             number, name = missing.args
-            needs.outputs.setdefault(number, set()).update(_TOKENS if name in _TOKENS else [name])
-        except NeedsCall:
-            pass
+            if name in needs.outputs[number]:
+                needs.obstacle = f"reads {name}"
+            needs.outputs[number] |= TOKENS if name in TOKENS else {name}
         except Exception:
             if lookup.calls <= known:  # or it may come of another call's answer
                 raise
         needs.calls |= lookup.calls
-        if not any(call.model == 0 for call in needs.calls):
-            needs.obstacle = needs.obstacle or "does not call the model"
-        state.after_forward(can_keep=True)
-        state.snapshot(by_forward=True)
-        state.restore(start)
+        if not needs.calls:
+            needs.obstacle = "does not call the model"
+        undo()
         raise Restart
 
-    def _run(self, lookup: Lookup) -> tuple[Tensor, dict[Tensor, Tensor]]:
-        """The value, and the gradient of each leaf."""
-        setting, (loss,) = self._setting, self._loss
-        labels, ids = self._labels, self._ids
-        stashed: dict[Tensor, None] = {}
+    def _run(
+        self, lookup: Lookup, labels: Tensor | None, ids: Tensor | None
+    ) -> tuple[Tensor, dict[Tensor, Tensor]]:
+        """The value, and the gradient of each leaf. A cached loss's backward calls the model."""
+        setting, stashed = self._setting, dict[Tensor, None]()
 
         def stash(leaves: Sequence[Tensor]) -> None:
             for x in leaves:
@@ -207,10 +223,10 @@ class Gathered(WholeBatch):
 
         with ExitStack() as stack:
             stash([*self.own, *lookup.leaves()])
-            for inner in inner_rankings(loss):
+            for inner in inner_rankings(setting.loss):
                 tiled = partial(ranking_loss, inner, ids)
                 stack.enter_context(patched(inner, "compute_loss_from_embeddings", tiled))
-            stack.enter_context(_alone(setting.peers, setting.seed, self._device))
+            stack.enter_context(self._alone())
             stack.enter_context(lookup.installed())
             value = setting.call(lookup.features(), labels)
             if isinstance(value, Mapping):
@@ -226,70 +242,33 @@ class Gathered(WholeBatch):
         wide = torch.promote_types(value.dtype, torch.float32)
         return value.detach().reshape(()).to(wide, copy=True), gradients
 
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """All ranks draw the same numbers in the block, and none has reason to communicate."""
+
+        def has_communicated() -> bool:
+            return collectives_so_far(peers.group) - self._own_collectives != before
+
+        peers, seed = self._setting.peers, self._setting.seed
+        before = collectives_so_far(peers.group) - self._own_collectives
+        try:
+            with seeded(seed, self._cutter.device), gathered_over(peers), private.as_one_process():
+                yield
+        except Exception:
+            if not has_communicated():
+                raise
+        if has_communicated():
+            raise NeedsModel("communicates with other ranks by itself")
+
     def _check_ranks_agree(self, value: Tensor) -> None:
-        peers = self._setting.peers
-        numbers = {"value": value.nan_to_num(0, 0, 0)}
+        peers, numbers = self._setting.peers, {"value": value.nan_to_num(0, 0, 0)}
         values = handshake(peers, "the loss", numbers=numbers, device=value.device)["value"]
         if max(values) - min(values) > _RANKS_TOLERANCE * max(1e-3, *map(abs, values)):
             raise ValueError(
-                f"{type(self._loss[0]).__name__} gave the ranks values from {min(values):.6g} to "
-                f"{max(values):.6g} for the same rows. Each has the whole window, so let it depend "
-                "on no rank's number, and draw only from the global generators."
+                f"{type(self._setting.loss).__name__} gave the ranks values from {min(values):.6g} "
+                f"to {max(values):.6g} for the same rows. Each has the whole window, so let it "
+                "depend on no rank's number, and draw only from the global generators."
             )
-
-    @torch.no_grad()
-    def _of_teachers(self) -> dict[str, list[Tensor]]:
-        parts: dict[str, list[Tensor]] = {}
-        for name, call in self._calls.items():
-            if call.model:
-                real = [MiniBatch(x, count_rows(x)) for x in self._columns[call.column].untrimmed()]
-                for x in real or [MiniBatch(self._source.sample_of(call.column), 0)]:
-                    features = x.features | dict(call.changes)
-                    x = replace(x, features=features, name=name, keywords=dict(call.keywords))
-                    output = x.run(self._models[call.model][0])
-                    for key, rows in self._taken(output, x, call.model).items():
-                        parts.setdefault(key, []).append(rows)
-        return parts
-
-    def _gather(self, parts: dict[str, list[Tensor]]) -> tuple[list[Features], dict[str, Tensor]]:
-        """The features and the outputs of all ranks, in the order that one process would have."""
-        source, peers, padding = self._source, self._setting.peers, self._padding
-        self._order = _interleaved(source.counts)
-        tokens = [_tokens(x, source.sample_of(at), padding) for at, x in enumerate(self._columns)]
-        own = [{n: max(x.shape[1] for x in xs) for n, xs in y.items()} for y in tokens]
-        own.append({n: max(x.shape[1] for x in xs) for n, xs in parts.items() if xs[0].ndim > 1})
-        *of_columns, of_outputs = (
-            {
-                name: max(x[name] for x in ranks)
-                for name in ranks[0]
-                if all(name in x for x in ranks)
-            }
-            for ranks in zip(*gather_objects(peers, own, self._device), strict=True)
-        )
-
-        def whole(x: Tensor) -> Tensor:
-            return all_gather(x, peers.group or "local", grad="local")[self._order]
-
-        features = []
-        for at, (column, widths) in enumerate(zip(tokens, of_columns, strict=True)):
-            joined = {n: whole(padding.join(n, column[n], widths[n])) for n in sorted(widths)}
-            features.append(_in_place_of(source.sample_of(at), joined))
-        outputs = {}
-        for name in sorted(parts):
-            call, key = self._calls[name.split("/")[0]], name.split("/", 1)[1]
-            width = of_outputs.get(name, 0)
-            if key in _TOKENS:
-                width = max(width, of_columns[call.column].get("attention_mask", 0))
-            x = padding.join(key, parts[name], width)
-            outputs[name] = whole(
-                x if call.model else x[self._columns[call.column].order.argsort()]
-            )
-        labels = source.labels()
-        self._labels = None if labels is None else whole(labels)
-        self._ids = None
-        if self._setting.masks_repeats and inner_rankings(self._loss[0]):
-            self._ids = whole(torch.stack(source.ids(), 1))
-        return features, outputs
 
 
 @dataclass
@@ -317,27 +296,12 @@ def _by_layer(model: Any, output: Features) -> Tensor:
     return torch.stack(found, 1)
 
 
-def _has_rows(x: Any, rows: int, is_packed: bool) -> bool:
-    return isinstance(x, Tensor) and x.shape[:1] == (rows,) and not (is_packed and x.ndim > 2)
+def _which_have_rows(output: Features, features: Features) -> dict[str, bool | None]:
+    def has_rows(x: Any) -> bool:
+        return isinstance(x, Tensor) and x.shape[:1] == (rows,) and not (is_packed and x.ndim > 2)
 
-
-def _tokens(column: Column, sample: Features, padding: Padding) -> dict[str, list[Tensor]]:
-    parts = [padded_tokens(x, padding) for x in column.parts]
-    parts = parts or [{name: x[:0] for name, x in padded_tokens(sample, padding).items()}]
-    return {n: [x[n] for x in parts] for n in parts[0] if all(n in x for x in parts)}
-
-
-def _in_place_of(sample: Features, tokens: dict[str, Tensor]) -> Features:
-    """Media are too large to gather, and the numbers that lay them out mean nothing without."""
-    media = (n for n, x in sample.items() if isinstance(x, Tensor) and x.is_floating_point())
-    kept = {name: x for name, x in constants(sample).items() if not name.startswith("max_length_")}
-    return kept | {name: Absent(NeedsModel(f"reads {name}")) for name in media} | tokens
-
-
-def _interleaved(counts: Sequence[Sequence[int]]) -> Tensor:
-    """Takes rows that lie rank by rank to the order in which their batches were dealt."""
-    turns = [turn for rows in counts for turn, count in enumerate(rows) for _ in range(count)]
-    return torch.tensor(turns, device="cpu").argsort(stable=True)
+    rows, is_packed = count_rows(features), "cu_seq_lens_q" in output
+    return {n: None if x is None else has_rows(x) for n, x in output.items() if n not in features}
 
 
 def _as_leaf(x: Tensor) -> Tensor:
@@ -346,22 +310,19 @@ def _as_leaf(x: Tensor) -> Tensor:
     return leaf.requires_grad_(x.requires_grad)
 
 
-@contextmanager
-def _alone(peers: Peers, seed: int, device: torch.device) -> Iterator[None]:
-    """All ranks draw the same numbers in the block, and none has reason to communicate."""
-    generators, before = RandomState([device]), collectives_so_far(peers.group)
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
-    try:
-        with gathered_over(peers), private.as_one_process():
-            yield
-    except Exception:
-        if collectives_so_far(peers.group) == before:
-            raise
-    finally:
-        generators.restore()
-    if collectives_so_far(peers.group) != before:
-        raise NeedsModel("communicates with other ranks by itself")
+def _undoing(loss: nn.Module, model: nn.Module, with_weights: bool) -> Callable[[], None]:
+    """What it returns puts back the loss's attributes and buffers, and if asked its weights."""
+    state = State(loss, Habits(), stored={}, skip=model)
+    start = state.snapshot()
+    own = own_parameters(loss, model) if with_weights else []
+    weights = {p: p.detach().to("cpu", copy=True) for p in own}
+    state.before_forward()
+
+    def undo() -> None:
+        state.after_forward(can_keep=True)
+        state.snapshot(by_forward=True)
+        state.restore(start)
+        for parameter, x in weights.items():
+            parameter.data.copy_(x)
+
+    return undo

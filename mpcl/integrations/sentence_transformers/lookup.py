@@ -6,7 +6,7 @@ the model itself.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -57,10 +57,6 @@ class NeedsOutput(BaseException):
     """Its arguments are the model's number and the output's name."""
 
 
-class NeedsCall(BaseException):
-    """The call is in `Lookup.calls`."""
-
-
 class Absent:
     """In place of a tensor that was not gathered. Any use of it raises."""
 
@@ -91,6 +87,7 @@ class Lookup:
     Args:
         columns: the whole window's features.
         models: each with the wrappers that a loss may hold in its place.
+        ask: runs a call on a teacher, given its `forward`.
     """
 
     def __init__(
@@ -99,8 +96,9 @@ class Lookup:
         columns: Sequence[Features],
         rows: int,
         answers: Mapping[Call, Answer],
+        ask: Callable[[Call, Any], Answer],
     ) -> None:
-        self._models, self._answers, self._rows = models, answers, rows
+        self._models, self._answers, self._rows, self._ask = models, dict(answers), rows, ask
         self._columns = [
             x | {_ROWS: torch.arange(at * rows, (at + 1) * rows, device="cpu")}
             for at, x in enumerate(columns)
@@ -110,8 +108,8 @@ class Lookup:
         self._given: set[Tensor] = set()
         self._uses: dict[Call, Tensor] = defaultdict(lambda: torch.zeros(rows, dtype=torch.int64))
         self._views: dict[tuple[int, Call], int] = {}
-        self._settings = [_settings(x[0]) for x in models]
-        # All that the loss has made.
+        self._settings = _settings(models[0][0])
+        # Those that the loss has made of the model that learns.
         self.calls: set[Call] = set()
 
     def features(self) -> list[Features]:
@@ -143,13 +141,13 @@ class Lookup:
 
     def _forward(self, number: int, original: Any, input: Features, **keywords: Any) -> Features:
         try:
-            return self._answer(number, input, keywords)
+            return self._answer(number, original, input, keywords)
         except NeedsModel:
             if not number or _learns(self._models[number][0]):
                 raise
         return original(input, **keywords)  # a teacher, on inputs that the loss has made
 
-    def _answer(self, number: int, features: Features, keywords: Any) -> Features:
+    def _answer(self, number: int, original: Any, features: Features, keywords: Any) -> Features:
         model: Any = self._models[number][0]
         if number and _learns(model):
             raise NeedsModel("trains a second model")
@@ -157,9 +155,12 @@ class Lookup:
         if choice and choice.layer_idx is not None:
             return self._of_layer(features, choice.layer_idx)
         call, index = self._identify(number, features, keywords)
-        if call not in self.calls and _settings(model) != self._settings[number]:
-            raise NeedsModel("changes the model between its calls")
-        self.calls.add(call)
+        if number and call not in self._answers:
+            self._answers[call] = self._ask(call, original)
+        elif not number and call not in self.calls:
+            if _settings(model) != self._settings:
+                raise NeedsModel("changes the model between its calls")
+            self.calls.add(call)
         answer = self._answer_to(call)
         if choice:
             if LAYERS not in answer.tensors:
@@ -175,12 +176,10 @@ class Lookup:
         return features
 
     def _answer_to(self, call: Call) -> Answer:
-        """Any answer of that model will do to go on, and so to find the loss's other calls."""
+        """Another answer will do to go on, and so to find the loss's other calls."""
         if call in self._answers:
             return self._answers[call]
         alike = [x for x in self._answers if x.model == call.model]
-        if not alike:
-            raise NeedsCall
         return self._answers[min(alike, key=lambda x: x.column != call.column)]
 
     def _of_layer(self, features: Features, layer: int) -> Features:

@@ -2,10 +2,8 @@
 
 import copy
 import math
-import random
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -17,7 +15,7 @@ from torch.utils.data import ConcatDataset
 from mpcl.integrations.transformers.loader import Loader
 from mpcl.integrations.transformers.readers import IndexReader, groups_of
 from mpcl.integrations.transformers.window import WindowTrainer
-from mpcl.step.replay import RandomState
+from mpcl.step.replay import seeded
 
 # Batches of indices, all from one data set.
 _Window = list[list[int]]
@@ -170,7 +168,10 @@ class _SortedWindows(_Windows):
         for sampler in (self.theirs, getattr(self.theirs, "sampler", None)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
-        with _seeded(self._seed + epoch, getattr(self.theirs, "generator", None)):
+        # So that it draws the same each time and on each rank, whichever generator it uses.
+        if isinstance(generator := getattr(self.theirs, "generator", None), torch.Generator):
+            generator.manual_seed(self._seed + epoch)
+        with seeded(self._seed + epoch):
             batches = [list(batch) for batch in self.theirs]
         windows: list[_Window] = []
         latest: dict[int, _Window] = {}
@@ -186,18 +187,3 @@ class _SortedWindows(_Windows):
                 windows.append(latest[source])
             latest[source].append(batch)
         return windows
-
-
-@contextmanager
-def _seeded(seed: int, generator: Any) -> Iterator[None]:
-    """Makes a sampler draw the same each time and on each rank, whichever generator it uses."""
-    before = RandomState()
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        before.restore()

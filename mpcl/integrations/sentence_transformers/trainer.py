@@ -190,6 +190,7 @@ class _Trainer(SourceWindows):
         if self._computes_loss_itself():
             call = partial(self._through_compute_loss, (own or batches)[0].inputs, name)
         setting = Setting(
+            loss,
             call,
             self.model,
             peers,
@@ -198,7 +199,7 @@ class _Trainer(SourceWindows):
             autocast=self.accelerator.autocast,
         )
         while needs.obstacle is None:
-            gathered = Gathered(loss, needs, source, cutter, setting)
+            gathered = Gathered(needs, source, cutter, setting)
             try:
                 value = run(gathered.work(), weight)
             except Restart:

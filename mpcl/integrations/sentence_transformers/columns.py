@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from mpcl.integrations.sentence_transformers import private
 from mpcl.integrations.sentence_transformers.features import (
     Features,
-    Padding,
     by_token,
     constants,
     count_rows,
@@ -75,15 +74,13 @@ class Column:
         sorts: False keeps the rows in their order.
     """
 
-    def __init__(
-        self, parts: Sequence[Part], limits: Limits, padding: Padding, sorts: bool = True
-    ) -> None:
+    def __init__(self, parts: Sequence[Part], limits: Limits, sorts: bool = True) -> None:
         self.parts, self._limits = [x.features for x in parts], limits
         self.mini_batches: list[MiniBatch] = []
         masks = (x["attention_mask"] for x in self.parts if by_token(x))
         self._most_tokens = max((x.numel() for x in masks), default=0)
         order, taken = [torch.zeros(0, dtype=torch.int64)], 0
-        for features, trims in _joined(parts, padding) if sorts else parts:
+        for features, trims in _joined(parts) if sorts else parts:
             order.append(taken + self._cut(features, trims, sorts and is_plain(features)))
             taken += len(order[-1])
         # For each row of the mini-batches, its place in the window.
@@ -136,19 +133,17 @@ def _slice(features: Features, start: int, stop: int) -> Features:
     return features if is_whole else private.slice_rows(features, start, stop)
 
 
-def _joined(parts: Sequence[Part], padding: Padding) -> Iterator[Part]:
-    """Batches that differ only in their padding become one, which sorts better."""
+def _joined(parts: Sequence[Part]) -> Iterator[Part]:
+    """Batches of plain text become one, which sorts better."""
 
     def kind(part: Part) -> object:
         x = part.features
-        can_join = len(parts) > 1 and part.trims and is_plain(x)
-        can_join = can_join and x["attention_mask"][:, -padding.is_left].all()
-        return (sorted(x), repr(constants(x))) if can_join else object()
+        return (sorted(x), repr(constants(x))) if part.trims and is_plain(x) else object()
 
     for _, group in itertools.groupby(parts, kind):
         first, *others = alike = list(group)
         names = by_token(first.features) if others else ()
-        joined = {name: padding.join(name, [x.features[name] for x in alike]) for name in names}
+        joined = {name: torch.cat([x.features[name] for x in alike]) for name in names}
         yield Part(first.features | joined, first.trims)
 
 

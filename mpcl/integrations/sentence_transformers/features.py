@@ -22,7 +22,8 @@ class Padding(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module) -> "Padding":
         tokenizer = getattr(model, "tokenizer", None)
-        side = getattr(tokenizer, "padding_side", "right")
+        options = getattr(next(model.children()), "processing_kwargs", None) or {}
+        side = options.get("text", {}).get("padding_side") or getattr(tokenizer, "padding_side", "")
         return cls(getattr(tokenizer, "pad_token_id", None) or 0, side == "left")
 
     def to_width(self, name: str, x: Tensor, width: int) -> Tensor:
@@ -46,6 +47,11 @@ def constants(features: Features) -> Features:
     return {name: x for name, x in features.items() if not isinstance(x, Tensor)}
 
 
+def kind_of(features: Features) -> str:
+    """Inputs of one kind take the same way through the model."""
+    return repr([sorted(features), *(features.get(name) for name in ("modality", "task"))])
+
+
 def by_token(features: Features) -> dict[str, Tensor]:
     """The tensors with an entry for each position of the mask, the mask among them."""
     mask = features.get("attention_mask")
@@ -62,7 +68,8 @@ def by_token(features: Features) -> dict[str, Tensor]:
 def is_plain(features: Features) -> bool:
     """Whether it is padded text and nothing else, so that its rows can be reordered."""
     tokens = by_token(features)
-    return "input_ids" in tokens and len(tokens) + len(constants(features)) == len(features)
+    others = (x for name, x in features.items() if name not in tokens)
+    return "input_ids" in tokens and not any(isinstance(x, Tensor | list) for x in others)
 
 
 def spans(features: Features) -> Tensor:
@@ -82,15 +89,14 @@ def trimmed(features: Features, of_rows: Tensor) -> Features:
 
 
 def padded_tokens(features: Features, padding: Padding) -> dict[str, Tensor]:
-    """The integers that each token has, as [rows, tokens], however the texts came."""
+    """The tokens and any mask, as [rows, tokens], however the texts came."""
     if "offsets" in features:
         starts, total = features["offsets"], len(features["input_ids"])
         lengths = starts.diff(append=starts.new_full((1,), total))
     elif "cu_seq_lens_q" in features:
         lengths = features["cu_seq_lens_q"].diff()
     else:
-        tokens = by_token(features) or {n: features[n] for n in features.keys() & {"input_ids"}}
-        return {name: x for name, x in tokens.items() if not x.is_floating_point()}
+        return {name: features[name] for name in features.keys() & {"input_ids", "attention_mask"}}
     mask = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
     mask = mask.flip(1) if padding.is_left else mask
     ids = features["input_ids"].new_full(mask.shape, padding.token)
@@ -103,7 +109,8 @@ def padded_tokens(features: Features, padding: Padding) -> dict[str, Tensor]:
 def row_ids(features: Features) -> Tensor:
     """A hash of each row's tokens and media, which padded text does not change."""
     rows, tokens = count_rows(features), padded_tokens(features, Padding(0, False))
-    media = [n for n, x in features.items() if isinstance(x, Tensor) and x.is_floating_point()]
+    floats = {n: x for n, x in features.items() if isinstance(x, Tensor) and x.is_floating_point()}
+    media = [name for name, x in floats.items() if x.ndim > 1]
     device = next(x.device for x in features.values() if isinstance(x, Tensor))
     ids = torch.zeros(rows, dtype=torch.int64, device=device)
     if (text := tokens.get("input_ids")) is not None:

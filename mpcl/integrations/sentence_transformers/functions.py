@@ -15,7 +15,7 @@ from mpcl.step.whole_batch import WholeBatch
 
 def function_work(loss: WholeBatch, source: Source, cutter: Cutter) -> Work:
     """The rows are not sorted, since each column would have an order of its own."""
-    ours, labels = _OnColumns(loss, source), source.labels()
+    ours, labels = _OnColumns(loss, source), source.labels(cutter.device)
     chunks: list[MiniBatch] = []
     for name, column in zip(ours.positional, cutter.columns(source, sorts=False), strict=True):
         mini_batches = named(column, name)
@@ -43,11 +43,11 @@ class _OnColumns(WholeBatch):
         self.positional = tuple(f"column {at}" for at in range(source.width))
         signature = loss.signature()
         self.label_name = next((x for x in DEFAULT_LABEL_COLUMNS if x in signature.parameters), "")
-        has_labels = self.label_name and source.no_labels is not None
+        has_labels = self.label_name and source.has_labels
         try:
             signature.bind(*self.positional, **{self.label_name: None} if has_labels else {})
         except TypeError as error:
-            labels = "no labels" if source.no_labels is None else "labels"
+            labels = "labels" if source.has_labels else "no labels"
             raise ValueError(
                 f"the data set has {source.width} column(s) and {labels} for the function "
                 f"{signature}: {error}. Give it a parameter for each column's embeddings, then one "

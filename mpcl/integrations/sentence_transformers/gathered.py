@@ -27,11 +27,12 @@ from mpcl.integrations.sentence_transformers.lookup import (
     Answer,
     Call,
     Lookup,
+    NeedsCall,
     NeedsModel,
     NeedsOutput,
 )
-from mpcl.integrations.sentence_transformers.own_state import own_parameters
 from mpcl.integrations.sentence_transformers.tiled import inner_rankings, ranking_loss
+from mpcl.integrations.sentence_transformers.undo import undoing
 from mpcl.integrations.sentence_transformers.whole_window import TOKENS, WholeWindow
 from mpcl.integrations.sentence_transformers.window import Cutter, Source, Work
 from mpcl.losses.common.call import Gradient, with_gradients
@@ -39,7 +40,6 @@ from mpcl.step import Restart, patched
 from mpcl.step.graph import leaves_behind
 from mpcl.step.private import collectives_so_far, uncompiled
 from mpcl.step.replay import seeded
-from mpcl.step.state import Habits, State
 from mpcl.step.whole_batch import WholeBatch
 
 # Beyond what another order of sums explains.
@@ -57,8 +57,6 @@ class Needs:
     # Why it cannot do with embeddings, if so.
     obstacle: str | None = None
     has_run: bool = False
-    # Whether an attempt of this step has set `calls`. Later ones only add, so that they end.
-    has_restarted: bool = False
 
 
 @dataclass
@@ -66,8 +64,10 @@ class Setting:
     """What the trainer knows of this step."""
 
     loss: nn.Module
-    # The loss, or what calls it.
-    call: Callable[[list[Features], Tensor | None], Any]
+    # A trainer's own `compute_loss`, given the columns, the labels and a batch's other entries.
+    through: Callable[..., Any] | None
+    # What may hold the loss's state.
+    holders: Sequence[object]
     model: nn.Module
     peers: Peers
     seed: int
@@ -90,13 +90,19 @@ class Gathered(WholeBatch):
         # Not the loss itself, or the step would take the model's state for the loss's.
         of_models = {p for x, *_ in self._models for p in x.parameters()}
         self.own = nn.ParameterList(p for p in loss.parameters() if p not in of_models)
-        self._columns = cutter.columns(source)
         self._has_rows: dict[str, dict[str, bool | None]] = {}
         # Those that a teacher's answers have taken while the loss ran.
         self._own_collectives = 0
         self.components: dict[str, Tensor] = {}
         if not needs.calls:
             self._guess(isinstance(model, MultiVectorEncoder))
+        # Padding's own outputs would be lost, and only their losses are known to mask them.
+        is_theirs = all(
+            type(x).__module__.startswith(("sentence_transformers.", "torch.", "transformers."))
+            for x in loss.modules()
+        )
+        trims = needs.outputs[0] <= {LAYERS} or (is_theirs and setting.through is None)
+        self._columns = cutter.columns(source, trims=trims)
         self._calls = {f"call {i}": x for i, x in enumerate(sorted(needs.calls, key=repr))}
 
     def work(self) -> Work:
@@ -135,7 +141,7 @@ class Gathered(WholeBatch):
 
     def _value(self, parts: dict[str, list[Tensor]]) -> Tensor:
         setting, cutter = self._setting, self._cutter
-        window = WholeWindow(self._source, cutter.padding, setting.peers, cutter.device)
+        window = WholeWindow(self._source, setting.peers, cutter.device)
         of_calls: dict[str, dict[str, list[Tensor]]] = defaultdict(dict)
         for path, xs in parts.items():
             name, _, output = path.partition("/")
@@ -152,10 +158,13 @@ class Gathered(WholeBatch):
         ids = None
         if setting.masks_repeats and inner_rankings(setting.loss):
             ids = window.gather(torch.stack(self._source.ids(), 1))
+        run: Any = setting.loss
+        if setting.through:
+            run = partial(setting.through, extras=window.extras())
         # In the context from before the loss, where the group still stands for all its ranks.
         ask: Any = partial(contextvars.copy_context().run, partial(self._ask_teacher, window))
         lookup = Lookup(self._models, window.features, len(window), answers, ask)
-        value, gradients = self._attempt(lookup, window.labels, ids)
+        value, gradients = self._attempt(lookup, run, window.labels, ids)
         self._check_ranks_agree(value)
         # Every rank has the whole gradient of its own rows, and the engine will average them.
         factors = {
@@ -184,33 +193,31 @@ class Gathered(WholeBatch):
         return Answer(tensors, _which_have_rows(output, mini_batch.features))
 
     def _attempt(self, lookup: Lookup, *arguments: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
-        needs, setting, known = self._needs, self._setting, set(self._needs.calls)
-        undo = _undoing(setting.loss, self._models[0][0], with_weights=not needs.has_run)
+        needs, setting = self._needs, self._setting
+        undo = undoing(setting.holders, self._models[0][0], with_weights=not needs.has_run)
         try:
             result = self._run(lookup, *arguments)
-            if lookup.calls == known or (needs.has_restarted and lookup.calls < known):
-                needs.has_run, needs.has_restarted = True, False
+            if lookup.calls:
+                needs.has_run = True
                 return result
-            needs.calls = known if needs.has_restarted else set()
-            needs.has_restarted = True
+            needs.obstacle = "does not call the model"
         except NeedsModel as obstacle:
             needs.obstacle = str(obstacle)
+        except NeedsCall as missing:
+            (call,) = missing.args
+            # It stands for any that was expected of that column, and has not come.
+            others = (x for x in needs.calls if call.view or x.column != call.column)
+            needs.calls = {call, *lookup.calls, *others}
         except NeedsOutput as missing:
             number, name = missing.args
             if name in needs.outputs[number]:
                 needs.obstacle = f"reads {name}"
             needs.outputs[number] |= TOKENS if name in TOKENS else {name}
-        except Exception:
-            if lookup.calls <= known:  # or it may come of another call's answer
-                raise
-        needs.calls |= lookup.calls
-        if not needs.calls:
-            needs.obstacle = "does not call the model"
         undo()
         raise Restart
 
     def _run(
-        self, lookup: Lookup, labels: Tensor | None, ids: Tensor | None
+        self, lookup: Lookup, call: Any, labels: Tensor | None, ids: Tensor | None
     ) -> tuple[Tensor, dict[Tensor, Tensor]]:
         """The value, and the gradient of each leaf. A cached loss's backward calls the model."""
         setting, stashed = self._setting, dict[Tensor, None]()
@@ -228,7 +235,7 @@ class Gathered(WholeBatch):
                 stack.enter_context(patched(inner, "compute_loss_from_embeddings", tiled))
             stack.enter_context(self._alone())
             stack.enter_context(lookup.installed())
-            value = setting.call(lookup.features(), labels)
+            value = call(lookup.features(), labels)
             if isinstance(value, Mapping):
                 self.components = {name: x.detach() for name, x in value.items()}
                 value = torch.stack(list(value.values())).sum()
@@ -308,21 +315,3 @@ def _as_leaf(x: Tensor) -> Tensor:
     # The loss's backward has no loss scale, without which float16 would underflow.
     leaf = x.detach().float() if x.dtype == torch.float16 else x.detach()
     return leaf.requires_grad_(x.requires_grad)
-
-
-def _undoing(loss: nn.Module, model: nn.Module, with_weights: bool) -> Callable[[], None]:
-    """What it returns puts back the loss's attributes and buffers, and if asked its weights."""
-    state = State(loss, Habits(), stored={}, skip=model)
-    start = state.snapshot()
-    own = own_parameters(loss, model) if with_weights else []
-    weights = {p: p.detach().to("cpu", copy=True) for p in own}
-    state.before_forward()
-
-    def undo() -> None:
-        state.after_forward(can_keep=True)
-        state.snapshot(by_forward=True)
-        state.restore(start)
-        for parameter, x in weights.items():
-            parameter.data.copy_(x)
-
-    return undo

@@ -57,6 +57,10 @@ class NeedsOutput(BaseException):
     """Its arguments are the model's number and the output's name."""
 
 
+class NeedsCall(BaseException):
+    """Its argument is the call."""
+
+
 class Absent:
     """In place of a tensor that was not gathered. Any use of it raises."""
 
@@ -160,8 +164,10 @@ class Lookup:
         elif not number and call not in self.calls:
             if _settings(model) != self._settings:
                 raise NeedsModel("changes the model between its calls")
+            if call not in self._answers:
+                raise NeedsCall(call)  # at once, before the loss does what it would do with it
             self.calls.add(call)
-        answer = self._answer_to(call)
+        answer = self._answers[call]
         if choice:
             if LAYERS not in answer.tensors:
                 raise NeedsOutput(number, LAYERS)
@@ -175,18 +181,9 @@ class Lookup:
         features.update(found)  # as the model does
         return features
 
-    def _answer_to(self, call: Call) -> Answer:
-        """Another answer will do to go on, and so to find the loss's other calls."""
-        if call in self._answers:
-            return self._answers[call]
-        alike = [x for x in self._answers if x.model == call.model]
-        return self._answers[min(alike, key=lambda x: x.column != call.column)]
-
     def _of_layer(self, features: Features, layer: int) -> Features:
         call = features[_HIDDEN_STATES].call
-        embeddings = self._answer_to(call).tensors[LAYERS][
-            features[_ROWS].cpu() % self._rows, layer
-        ]
+        embeddings = self._answers[call].tensors[LAYERS][features[_ROWS].cpu() % self._rows, layer]
         tokens = Absent(NeedsModel("reads the tokens of the model's layers"))
         return features | {"sentence_embedding": embeddings, "token_embeddings": tokens}
 
@@ -232,6 +229,8 @@ class Lookup:
             return True
         if not isinstance(x, Tensor) or x.ndim != own.ndim:
             return False
+        if x.ndim == 1:
+            return torch.equal(x.to(own.device), own[index])
         rows, width = own[index], x.shape[1]
         is_cut = name == "attention_mask" and rows[:, width:].any()
         return not is_cut and torch.equal(x.to(rows.device), rows[:, :width])

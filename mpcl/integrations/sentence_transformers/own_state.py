@@ -1,4 +1,4 @@
-"""What the losses hold beside the model: a classifier, a learned scale, a queue."""
+"""What the losses hold beside the model: a classifier, a learned scale, a queue, a teacher."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from sentence_transformers.base.model import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
-from mpcl.comm import Peers, resolve
+from mpcl.comm import Peers, gather_objects, resolve
 from mpcl.integrations.transformers.window import LOSS_STATE
 from mpcl.step.loss_state import load_saved_state, state_of_rank, state_to_save
 from mpcl.step.private import uncompiled
+from mpcl.step.state import fingerprint, to_host
 
 
 def own_parameters(loss: nn.Module, model: nn.Module) -> list[nn.Parameter]:
@@ -20,21 +21,24 @@ def own_parameters(loss: nn.Module, model: nn.Module) -> list[nn.Parameter]:
 
 
 class OwnState(nn.Module):
-    """Their trainer neither makes it equal on the ranks nor puts it into checkpoints."""
+    """Their trainer neither makes it equal on the ranks nor puts it into checkpoints.
+
+    Of another model, such as a guide, it holds only the weights that have changed since.
+    """
 
     def __init__(self, losses: Mapping[str, nn.Module], model: nn.Module) -> None:
         super().__init__()
         # In the order of the data sets' names, which may hold what a module's name may not.
         self.losses = nn.ModuleList(losses[name] for name in sorted(losses))
-        self._models = tuple(
-            f"{name}."
-            for name, x in self.named_modules(remove_duplicate=False)
-            if x is uncompiled(model) or (isinstance(x, BaseModel) and _is_teacher(name, x))
-        )
+        self._model = [uncompiled(model)]
+        modules = self.named_modules(remove_duplicate=False)
+        others = tuple(f"{name}." for name, x in modules if isinstance(x, BaseModel))
+        self._at_first = _prints({n: x for n, x in self._all().items() if n.startswith(others)})
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        state = super().state_dict(*args, **kwargs)
-        return {name: x for name, x in state.items() if not name.startswith(self._models)}
+        state = self._all()
+        now = _prints({name: state[name] for name in self._at_first if name in state})
+        return {n: x for n, x in state.items() if n not in now or now[n] != self._at_first[n]}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         result = super().load_state_dict(state_dict, strict=False)
@@ -47,8 +51,10 @@ class OwnState(nn.Module):
 
     def take_first_ranks(self, peers: Peers) -> None:
         """As DDP does for a model. A loss is often built before the Trainer sets the seed."""
-        if peers.size > 1 and (state := self.state_dict()):
-            self.load_state_dict(state_of_rank(peers, 0, state))
+        state = self._all()
+        first, *others = gather_objects(peers, _prints(state))
+        if names := [name for name, x in first.items() if any(y.get(name) != x for y in others)]:
+            self.load_state_dict(state_of_rank(peers, 0, {name: state.get(name) for name in names}))
 
     def save(self, folder: str, writes: bool) -> None:
         if (state := state_to_save(self, resolve(None))) and writes:
@@ -58,7 +64,12 @@ class OwnState(nn.Module):
         if (path := Path(folder, LOSS_STATE)).exists():
             load_saved_state(self, torch.load(path, "cpu"), resolve(None))
 
+    def _all(self) -> dict[str, Any]:
+        modules = self.named_modules(remove_duplicate=False)
+        of_model = tuple(f"{name}." for name, x in modules if x is self._model[0])
+        return {n: x for n, x in super().state_dict().items() if not n.startswith(of_model)}
 
-def _is_teacher(name: str, model: nn.Module) -> bool:
-    """One that may learn is stored, but for GIST's guide, which nobody freezes."""
-    return name.endswith(".guide") or not any(p.requires_grad for p in model.parameters())
+
+def _prints(state: Mapping[str, Any]) -> dict[str, int]:
+    tensors = {name: x for name, x in state.items() if isinstance(x, Tensor)}
+    return dict(zip(tensors, to_host(list(map(fingerprint, tensors.values()))), strict=True))

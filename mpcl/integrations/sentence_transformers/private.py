@@ -36,13 +36,12 @@ PrefixLoop = matryoshka.CachedLossDecorator
 
 def slice_rows(features: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
     """It knows packed texts and images' patches, and would trim padding if it saw the mask."""
-    if "cu_seq_lens_q" in features or "attention_mask" not in features:
-        return gradcache._create_minibatch(features, start, stop)
-    mask = features["attention_mask"]
-    rows = gradcache._create_minibatch(
-        features | {"attention_mask": mask.new_ones(len(mask))}, start, stop
-    )
-    return rows | {"attention_mask": mask[start:stop]}
+    rows, mask = count_rows(features), features.get("attention_mask")
+    cut = {n: x[start:stop] for n, x in features.items() if isinstance(x, list) and len(x) == rows}
+    if mask is not None and "cu_seq_lens_q" not in features:
+        features = features | {"attention_mask": mask.new_ones(len(mask))}
+        cut["attention_mask"] = mask[start:stop]
+    return gradcache._create_minibatch(features, start, stop) | cut
 
 
 def allowing_static_embeddings() -> Any:

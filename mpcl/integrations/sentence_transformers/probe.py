@@ -1,6 +1,6 @@
 """Asks the model itself whether padding changes its output."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from mpcl.integrations.sentence_transformers.features import (
     Features,
     by_token,
     constants,
+    kind_of,
     spans,
     trimmed,
 )
@@ -23,20 +24,6 @@ from mpcl.step.replicas import highest
 
 # With equal shapes the same kernels run, so an ignored token leaves next to no trace.
 _SAME_SHAPE_TOLERANCE = 1e-5
-
-
-def kind_of(features: Features) -> str:
-    """Inputs of one kind take the same way through the model."""
-    return repr([sorted(features), *(features.get(name) for name in ("modality", "task"))])
-
-
-def most_padding(columns: Sequence[Features]) -> dict[str, float]:
-    """For each kind of input, the largest ratio of a row's padding to its real positions."""
-    found: dict[str, float] = {}
-    for features in filter(by_token, columns):
-        kind = kind_of(features)
-        found[kind] = max(found.get(kind, 0), _ratio(features))
-    return found
 
 
 class Probe:
@@ -57,7 +44,7 @@ class Probe:
         self,
         model: nn.Module,
         columns: Sequence[Features],
-        of_ranks: Sequence[Mapping[str, float]],
+        ratios: Sequence[tuple[str, float]],
         step: int,
         peers: Peers,
         dtype: torch.dtype | None,
@@ -65,14 +52,14 @@ class Probe:
         """All ranks call it, and run equally many forwards.
 
         Args:
-            of_ranks: each rank's `most_padding` of its `columns`.
+            ratios: kinds of input, with their padding over their real positions on any rank.
             dtype: that of the model's own autocast.
         """
         if step != self._step and (step < FIRST_AUDITS or step % AUDIT_EVERY == 0):
             self._tried = dict.fromkeys(self._tried, 0.0)
         self._step = step
-        for kind in sorted({kind for x in of_ranks for kind in x} - self._sensitive):
-            ratio = max(x.get(kind, 0) for x in of_ranks)
+        for kind in sorted({kind for kind, _ in ratios} - self._sensitive):
+            ratio = max(x for its, x in ratios if its == kind)
             if ratio > 2 * self._tried.get(kind, 0):
                 own = [x for x in columns if kind_of(x) == kind]
                 self._tried[kind] = ratio

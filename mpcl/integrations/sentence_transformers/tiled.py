@@ -194,7 +194,7 @@ def _guided(loss: Any, column: Column, sample: Features) -> Tensor:
     found = []
     for features in list(column.untrimmed()) or [sample]:
         if loss.must_retokenize:
-            tokens = padded_tokens(features, Padding.of(loss.model))["input_ids"]
+            tokens = padded_tokens(features, Padding.of(uncompiled(loss.model)))["input_ids"]
             texts = loss.tokenizer.batch_decode(tokens, skip_special_tokens=True)
             features = util.batch_to_device(loss.guide.preprocess(texts), loss.guide.device)
         found.append(loss.guide(dict(features))["sentence_embedding"])

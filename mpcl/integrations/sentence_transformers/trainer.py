@@ -4,6 +4,7 @@ In order of preference: as one of mpcl's tiled losses, unchanged on the gathered
 batch by batch.
 """
 
+import itertools
 import warnings
 import zlib
 from collections import defaultdict
@@ -15,6 +16,7 @@ from typing import Any
 
 import sentence_transformers as theirs
 import torch
+from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 from sentence_transformers.base.trainer import BaseTrainer
 from torch import Tensor, nn
 
@@ -24,19 +26,23 @@ from mpcl.integrations.sentence_transformers.columns import Limits, MiniBatch
 from mpcl.integrations.sentence_transformers.features import Features, Padding, count_rows
 from mpcl.integrations.sentence_transformers.functions import function_work
 from mpcl.integrations.sentence_transformers.gathered import Gathered, Needs, Setting
+from mpcl.integrations.sentence_transformers.lookup import NeedsModel
 from mpcl.integrations.sentence_transformers.losses import Choices
 from mpcl.integrations.sentence_transformers.own_state import OwnState, own_parameters
-from mpcl.integrations.sentence_transformers.probe import Probe, most_padding
+from mpcl.integrations.sentence_transformers.probe import Probe
 from mpcl.integrations.sentence_transformers.sources import SourceWindows
 from mpcl.integrations.sentence_transformers.tiled import tiled_form, tiled_work
-from mpcl.integrations.sentence_transformers.window import Cutter, Rows, Source, Work
+from mpcl.integrations.sentence_transformers.window import Cutter, Rows, Source, Work, describe
 from mpcl.integrations.transformers.uneven import weighed_by_rows
 from mpcl.integrations.transformers.window import Batch, with_stats
 from mpcl.losses.common.base import Loss, checked
 from mpcl.step import Keep, Objective, ReplayTolerance, Restart, patched
 from mpcl.step import keep as keeping
+from mpcl.step.private import uncompiled
 from mpcl.step.replay import check_tolerance
 from mpcl.step.whole_batch import WholeBatch
+
+_MOST_ATTEMPTS = 64
 
 
 @dataclass
@@ -76,7 +82,8 @@ class _Trainer(SourceWindows):
         check_tolerance(replay_tolerance)
         checked({"stats": stats})
         self._keep, self._replay_tolerance, self._stats = keep, replay_tolerance, stats
-        self._probe = Probe()
+        self._probe, self._masks_repeats = Probe(), False
+        self._own_state: OwnState | None = None
         # By data set, and whether in training.
         self._needs: dict[tuple[str, bool], Needs] = defaultdict(Needs)
         super().__init__(*args, **kwargs)
@@ -127,32 +134,45 @@ class _Trainer(SourceWindows):
         own: dict[str, list[Rows]] = defaultdict(list)
         for batch, rows in zip(batches, read, strict=True):
             own[_name(batch)] += [] if batch.is_filler else [rows]
-        columns = [x for rows in read for x in rows.columns]
-        counts = {name: [x.describe() for x in rows] for name, rows in own.items()}
-        reports = gather_objects(peers, [counts, most_padding(columns)], self.args.device)
-        counts_of_ranks, paddings = zip(*reports, strict=True)
-        dtype, step = autocast_dtype(self.accelerator), self.state.global_step
-        self._probe.update(model, columns, paddings, step, peers, dtype)
-
-        shares: dict[object, _Share] = {}
-        total = sum(len(x) for counts in counts_of_ranks for x in counts.values())
-        for name in sorted({name for x in counts_of_ranks for name in x if x[name]}):
-            found = [x.get(name, []) for x in counts_of_ranks]
+        described = {name: describe(rows) for name, rows in own.items() if rows}
+        reports = gather_objects(peers, described, self.args.device)
+        total = sum(len(x["rows"]) for report in reports for x in report.values())
+        padding, shares = Padding.of(uncompiled(self.model)), dict[object, _Share]()
+        for name in sorted({name for report in reports for name in report}):
+            found = [report.get(name) or describe([]) for report in reports]
             alike = (x for x, batch in zip(read, batches, strict=True) if _name(batch) == name)
-            source = Source.of(own.get(name, []), found, next(alike, read[0]))
+            source = Source(own.get(name, []), found, next(alike, read[0]), padding)
             loss = self.loss[name] if isinstance(self.loss, dict) else self.loss
             # Under a tiled loss, mixed data sets share their negatives.
             share = shares.setdefault(loss if self._tiled(loss) else name, _Share(loss, {}, 0))
             share.sources[name] = source
-            share.weight += sum(map(len, found)) / total
+            share.weight += sum(map(len, source.counts)) / total
+
+        sources = [source for share in shares.values() for source in share.sources.values()]
+        columns = [x for y in sources for rows in y.batches or [y.sample] for x in rows.columns]
+        ratios = [ratio for source in sources for ratio in source.most_padding()]
+        dtype, step = autocast_dtype(self.accelerator), self.state.global_step
+        self._probe.update(model, columns, ratios, step, peers, dtype)
         return list(shares.values())
 
     def _read(self, batch: Batch) -> Rows:
         inputs = {name: x for name, x in batch.inputs.items() if name != "dataset_name"}
-        rows = Rows(*self.collect_features(inputs))
-        if not rows.columns:
+        columns, labels = self.collect_features(dict(inputs))
+        if not columns:
             raise ValueError(f"the batch has no column for the model. It holds {list(inputs)}.")
-        return rows
+        taken = [("label", labels), *(item for column in columns for item in column.items())]
+        extras = {
+            name: x
+            for name, x in inputs.items()
+            if not any(x is y and name.endswith(key) for key, y in taken)
+        }
+        return Rows(columns, labels, extras)
+
+    def get_batch_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super().get_batch_sampler(*args, **kwargs)
+        # That one keeps duplicates apart only within each of the batches that a window joins.
+        self._masks_repeats |= isinstance(sampler, NoDuplicatesBatchSampler)
+        return sampler
 
     # The ways to run a loss.
 
@@ -162,11 +182,8 @@ class _Trainer(SourceWindows):
         """Returns the loss times its weight."""
         loss, peers, weight = share.loss, resolve(None), share.weight
         lockstep = peers if self.is_sharded else resolve("local")
-        trims, limits, padding = self._probe.trims, Limits.of(loss), Padding.of(self.model)
-        cutter = Cutter(trims, limits, padding, lockstep, self.args.device)
+        cutter = Cutter(self._probe.trims, Limits.of(loss), lockstep, self.args.device)
         (name, source), *_ = share.sources.items()
-        # That sampler keeps duplicates apart only within each of the batches that are joined here.
-        masks_repeats = "no_duplicates" in getattr(self.args.batch_sampler, "value", "")
         seed = zlib.crc32(f"{self.args.seed}/{self.state.global_step}".encode())
         run = partial(self._step, model, keep=_keep_of(loss, self._keep), is_last=is_last)
 
@@ -176,7 +193,7 @@ class _Trainer(SourceWindows):
             with nullcontext() if is_even else weighed_by_rows(work.loss, is_audited):
                 return run(work, weight)
         if inner := self._tiled(loss):
-            options: Any = {"masks_repeats": masks_repeats, "seed": seed}
+            options: Any = {"masks_repeats": self._masks_repeats, "seed": seed}
             if _stays_local(loss):
                 options["group"] = "local"
                 weight *= share.rows(peers.rank) * peers.size / share.rows()
@@ -186,23 +203,19 @@ class _Trainer(SourceWindows):
 
         own = [batch for batch in batches if _name(batch) == name]
         needs = self._needs[name, torch.is_grad_enabled()]
-        call = loss
+        through, holders = None, [loss]
         if self._computes_loss_itself():
-            call = partial(self._through_compute_loss, (own or batches)[0].inputs, name)
-        setting = Setting(
-            loss,
-            call,
-            self.model,
-            peers,
-            seed,
-            masks_repeats,
-            autocast=self.accelerator.autocast,
-        )
+            through = partial(self._through_compute_loss, (own or batches)[0].inputs, name)
+            holders.append(self)
+        more = self.model, peers, seed, self._masks_repeats, self.accelerator.autocast
+        setting, attempts = Setting(loss, through, holders, *more), itertools.count(1)
         while needs.obstacle is None:
             gathered = Gathered(needs, source, cutter, setting)
             try:
                 value = run(gathered.work(), weight)
             except Restart:
+                if next(attempts) == _MOST_ATTEMPTS:
+                    needs.obstacle = "calls the model in too many ways"
                 if needs.obstacle and torch.is_grad_enabled():
                     _say_batch_by_batch(loss, needs.obstacle)
             else:
@@ -218,7 +231,7 @@ class _Trainer(SourceWindows):
         value = self._batch_by_batch(model, own, weight * peers.size / share.rows())
         self._refuse_own_gradients(loss)
         if torch.is_grad_enabled():  # a step that adds nothing reduces what the batches have left
-            chunks = cutter.columns(Source([], source.counts, 1, source.sample))[0].mini_batches
+            chunks = [MiniBatch(source.sample_of(0), 0)]
             run(Work(_Zero(own_parameters(loss, self.model)), chunks, _any_embedding), 1.0)
         return _mean(peers, value)
 
@@ -250,14 +263,21 @@ class _Trainer(SourceWindows):
         return total
 
     def _through_compute_loss(
-        self, like: Mapping[str, Any], name: str, columns: Sequence[Features], labels: Any
+        self,
+        like: Mapping[str, Any],
+        name: str,
+        columns: Sequence[Features],
+        labels: Any,
+        extras: Any,
     ) -> Tensor:
         """A subclass's `compute_loss` gets the whole window, named as the batch `like` is."""
-        inputs: dict[str, Any] = {"dataset_name": name} if name else {}
+        inputs = extras | ({"dataset_name": name} if name else {})
         inputs |= {} if labels is None else {"label": labels}
         for column, own in zip(columns, self._read(Batch(like)).columns, strict=True):
             key, x = next((key, x) for key, x in own.items() if isinstance(x, Tensor))
-            prefix = next(n for n, y in like.items() if y is x).removesuffix(key)
+            prefix = next((n.removesuffix(key) for n, y in like.items() if y is x), None)
+            if prefix is None:
+                raise NeedsModel("comes with a collect_features that changes the columns")
             inputs |= {prefix + key: x for key, x in column.items()}
         return self.compute_loss(self.model, inputs)
 
@@ -286,17 +306,26 @@ class _Trainer(SourceWindows):
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._probe = Probe()
         self._needs.clear()
-        OwnState(self._losses(), self.model).take_first_ranks(resolve(None))
+        self._own_state = None if self.model_init else self._own_state
+        self._own().take_first_ranks(resolve(None))
         return super()._prepare_for_training(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        OwnState(self._losses(), self.model).save(output_dir, self.args.should_save)
+        self._own().save(output_dir, self.args.should_save)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         if checkpoint:
-            OwnState(self._losses(), self.model).load(checkpoint)
+            self._own().load(checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._own().load(self.state.best_model_checkpoint)
+
+    def _own(self) -> OwnState:
+        self._own_state = self._own_state or OwnState(self._losses(), self.model)
+        return self._own_state
 
 
 class SentenceTransformerTrainer(_Trainer, theirs.SentenceTransformerTrainer):

@@ -10,7 +10,7 @@ from mpcl.comm import Peers, all_gather, gather_objects
 from mpcl.integrations.sentence_transformers.features import (
     Features,
     Padding,
-    constants,
+    count_rows,
     padded_tokens,
 )
 from mpcl.integrations.sentence_transformers.lookup import Absent, NeedsModel
@@ -18,27 +18,30 @@ from mpcl.integrations.sentence_transformers.window import Source
 
 # The outputs that have an entry for each token, and are of use only together.
 TOKENS = frozenset(["token_embeddings", "attention_mask"])
+# They lay out one batch's packs or media, and would mislead a cached loss that slices the window.
+_LAYOUT = (
+    "offsets",
+    "seq_idx",
+    "cu_seq_lens_",
+    "max_length_",
+    "image_grid_",
+    "video_grid_",
+    "num_images_per_sample",
+    "num_videos_per_sample",
+)
 _Parts = Mapping[str, Sequence[Tensor]]
 
 
 class WholeWindow:
     """All ranks build it and call it together."""
 
-    def __init__(
-        self, source: Source, padding: Padding, peers: Peers, device: torch.device
-    ) -> None:
-        self._padding, self._peers, self._device = padding, peers, device
+    def __init__(self, source: Source, peers: Peers, device: torch.device) -> None:
+        self._source, self._peers, self._device = source, peers, device
         # Gathered rows lie rank by rank, and batches were dealt to the ranks in turn.
         turns = [turn for x in source.counts for turn, rows in enumerate(x) for _ in range(rows)]
         self._order = torch.tensor(turns, device="cpu").argsort(stable=True)
-        tokens = [self._tokens(source, at) for at in range(source.width)]
-        self._widths = self._widest(tokens)
-        self.features = [
-            _without_media(source.sample_of(at))
-            | {name: self.gather(padding.join(name, own[name], n)) for name, n in widths.items()}
-            for at, (own, widths) in enumerate(zip(tokens, self._widths, strict=True))
-        ]
-        labels = source.labels()
+        self.features = [self._column(at) for at in range(source.width)]
+        labels = source.labels(device)
         self.labels = None if labels is None else self.gather(labels)
 
     def __len__(self) -> int:
@@ -48,47 +51,82 @@ class WholeWindow:
         """Only this rank's rows of the result have a graph."""
         return all_gather(x, self._peers.group or "local", grad="local")[self._order]
 
+    def extras(self) -> dict[str, Any]:
+        return self._joined([x.extras for x in self._source.batches], Padding(0, False))
+
     def outputs(
         self, calls: Sequence[tuple[_Parts, int, Tensor | None]]
     ) -> list[dict[str, Tensor]]:
         """Each call is its mini-batches' outputs, its column, and their rows' places if sorted."""
+        own = [{name: _width(xs) for name, xs in parts.items()} for parts, _, _ in calls]
         found: list[dict[str, Tensor]] = []
-        for (parts, at, order), widths in zip(
-            calls, self._widest([x[0] for x in calls]), strict=True
-        ):
+        of_ranks = zip(*gather_objects(self._peers, own, self._device), strict=True)
+        for (parts, at, order), widths in zip(calls, of_ranks, strict=True):
             found.append({})
-            for name, width in widths.items():
-                if name in TOKENS:
-                    width = max(width, self._widths[at].get("attention_mask", 0))
-                x = self._padding.join(name, parts[name], width)
+            mask = self.features[at].get("attention_mask")
+            for name in sorted(name for name in parts if all(name in x for x in widths)):
+                least = mask.shape[1] if name in TOKENS and isinstance(mask, Tensor) else 0
+                width = max(least, *(x[name] for x in widths))
+                x = self._source.paddings[at].join(name, parts[name], width)
                 found[-1][name] = self.gather(x if order is None else x[order.argsort()])
         return found
 
-    def _tokens(self, source: Source, at: int) -> _Parts:
-        parts = [padded_tokens(x.columns[at], self._padding) for x in source.batches]
-        if not parts:
-            sample = padded_tokens(source.sample_of(at), self._padding)
-            parts = [{name: x[:0] for name, x in sample.items()}]
-        return {name: [x[name] for x in parts] for name in _common(parts)}
-
-    def _widest(self, groups: Sequence[_Parts]) -> list[dict[str, int]]:
-        """For each group, the second dimension of those tensors that every rank has."""
-        own = [
-            {name: max(x.shape[1] if x.ndim > 1 else 0 for x in xs) for name, xs in parts.items()}
-            for parts in groups
+    def _column(self, at: int) -> Features:
+        padding = self._source.paddings[at]
+        parts = [
+            {name: y for name, y in x.items() if not name.startswith(_LAYOUT)}
+            | padded_tokens(x, padding)
+            for x in (batch.columns[at] for batch in self._source.batches)
         ]
-        return [
-            {name: max(x[name] for x in ranks) for name in _common(ranks)}
-            for ranks in zip(*gather_objects(self._peers, own, self._device), strict=True)
-        ]
+        return self._joined(parts, padding)
+
+    def _joined(self, parts: Sequence[Features], padding: Padding) -> Features:
+        """What cannot be joined, or is too large as media are, is `Absent`."""
+        rows = [count_rows(x.columns[0]) for x in self._source.batches]
+        names = {name for x in parts for name in x}
+        own = {name: _described([x.get(name) for x in parts], rows) for name in names}
+        of_ranks = gather_objects(self._peers, own if parts else None, self._device)
+        of_ranks = [x for x in of_ranks if x is not None]
+        joined: Features = {}
+        for name in sorted({name for x in of_ranks for name in x}):
+            kinds, values = zip(*(x.get(name, ["other", None]) for x in of_ranks), strict=True)
+            kind = kinds[0] if kinds.count(kinds[0]) == len(kinds) else "other"
+            if kind == "constant" and values.count(values[0]) == len(values):
+                joined[name] = tuple(values[0]) if isinstance(values[0], list) else values[0]
+            elif kind == "list":
+                items = [item for x in values for item in x]
+                joined[name] = [items[i] for i in self._order.tolist()]
+            elif kind.startswith("torch."):
+                shape = [0, *(max(x) for x in zip(*values, strict=True))]
+                dtype = getattr(torch, kind.split()[0].removeprefix("torch."))
+                none = torch.zeros(shape, dtype=dtype, device=self._device)
+                joined[name] = self.gather(padding.join(name, [none, *(x[name] for x in parts)]))
+            else:
+                joined[name] = Absent(NeedsModel(f"reads {name}"))
+        return joined
 
 
-def _common(tables: Sequence[Mapping[str, Any]]) -> list[str]:
-    return sorted(name for name in tables[0] if all(name in x for x in tables))
+def _described(values: Sequence[Any], rows: Sequence[int]) -> tuple[str, Any]:
+    """The kind of one entry of this rank's batches, with its width or its contents."""
+    first, pairs = values[0], list(zip(values, rows, strict=True))
+    if all(isinstance(x, Tensor) and x.shape[:1] == (n,) for x, n in pairs):
+        is_small = first.ndim == 1 or (first.ndim == 2 and not first.is_floating_point())
+        if is_small and len({(x.ndim, x.dtype) for x in values}) == 1:
+            return f"{first.dtype} {first.ndim}", [_width(values)][: first.ndim - 1]
+    elif all(isinstance(x, list) and len(x) == n and all(map(_is_plain, x)) for x, n in pairs):
+        return "list", [item for x in values for item in x]
+    elif all(map(_is_plain, values)) or all(_is_modality(x) for x in values):
+        return ("constant", first) if values.count(first) == len(values) else ("other", None)
+    return "other", None
 
 
-def _without_media(sample: Features) -> Features:
-    """They are too large to gather, and the numbers that lay out media or packs go with them."""
-    media = (n for n, x in sample.items() if isinstance(x, Tensor) and x.is_floating_point())
-    kept = {name: x for name, x in constants(sample).items() if not name.startswith("max_length_")}
-    return kept | {name: Absent(NeedsModel(f"reads {name}")) for name in media}
+def _is_plain(x: Any) -> bool:
+    return isinstance(x, str | int | float | None)
+
+
+def _is_modality(x: Any) -> bool:
+    return isinstance(x, tuple) and all(isinstance(item, str) for item in x)
+
+
+def _width(parts: Sequence[Tensor]) -> int:
+    return max(x.shape[1] if x.ndim > 1 else 0 for x in parts)

@@ -70,7 +70,7 @@ class WindowTrainer(ShardingTrainer):
         self._loader: Loader | None = None
         # Evaluation loaders whose workers live on, by the id of the loader that each stands for.
         self._persistent: dict[int, Loader] = {}
-        # Which of the window's coming batches are filler, and whether the latest was.
+        # Which of the window's batches are filler, and whether the latest was.
         self._fillers: list[bool] = []
         self._ran_filler = False
         self._evaluation: _Evaluation | None = None
@@ -148,7 +148,7 @@ class WindowTrainer(ShardingTrainer):
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> Tensor:
-        self._ran_filler = bool(self._fillers) and self._fillers.pop(0)
+        self._ran_filler = self._next_is_filler()
         self._window.append(Batch(self._prepare_inputs(inputs), self._ran_filler))
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
@@ -160,6 +160,19 @@ class WindowTrainer(ShardingTrainer):
             torch.get_device_module(self.args.device).empty_cache()
         batches, self._window = self._window, []
         return self.train_on_window(model, batches).to(self.args.device, torch.float32)
+
+    def _next_is_filler(self) -> bool:
+        """A window of one batch may run any number of times, as in adversarial training."""
+        taken, count = len(self._window), len(self._fillers)
+        if count > 1 and (
+            taken >= count or (self.accelerator.sync_gradients and taken < count - 1)
+        ):
+            raise ValueError(
+                f"{type(self).__name__} calls training_step more or less than once for each batch. "
+                "The gradient exists only after a window's last batch, so set "
+                "gradient_accumulation_steps=1, and raise the batch size instead."
+            )
+        return count > 0 and self._fillers[min(taken, count - 1)]
 
     def _track_num_input_tokens(self, inputs: Any) -> None:
         if self._ran_filler:

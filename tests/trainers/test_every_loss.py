@@ -7,6 +7,7 @@ import copy
 import inspect
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -194,6 +195,15 @@ def with_tokens_and_a_schedule(self, features, _):
     return self.calls * tokens + info_nce(a["sentence_embedding"], b["sentence_embedding"])
 
 
+def with_a_bank_and_padded_tokens(self, features, _):
+    self.bank.calls.append(None)
+    a = self.embed(features[0]) + self.embed(features[0])
+    b = self.model(features[1])["token_embeddings"].mean(1)
+    value = info_nce(a, torch.cat([b, *self.bank.rows])) * len(self.bank.calls)
+    self.bank.rows.append(b.detach())
+    return value
+
+
 def distilling(self, features, _):
     with torch.no_grad():
         for old, new in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
@@ -225,6 +235,7 @@ def decaying(self, features, _):
 
 
 def with_a_still_teacher(self, features, _):
+    assert self.model.training  # an abandoned attempt has not left it as below
     self.model.eval()
     target = self.embed(dict(features[1])).detach()
     self.model.train()
@@ -252,6 +263,9 @@ USERS = [
     Case(lambda x: Squared(x, **SMALL), PAIRS),
     Case(with_learned_scale, PAIRS),
     Case(own(with_tokens_and_a_schedule), PAIRS),
+    Case(
+        own(with_a_bank_and_padded_tokens, bank=lambda _: SimpleNamespace(calls=[], rows=[])), PAIRS
+    ),
     Case(own(distilling, teacher=guide_of), PAIRS),
     Case(own(gathering_if_distributed), PAIRS),
     Case(own(masking_tokens), PAIRS, obstacle="changes the model's input input_ids"),

@@ -11,6 +11,7 @@ from datasets import Dataset
 from PIL import Image
 from sentence_transformers import SentenceTransformer, util
 from sentence_transformers.base.modules import Module, Transformer
+from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 from transformers import (
     DataCollatorWithFlattening,
@@ -139,8 +140,7 @@ class OverAllPositions(Module):
 
 def test_padding_stays_where_it_changes_the_output(encoders, tmp_path):
     def padded_alike(model, side="right"):
-        model[0].processing_kwargs = {"text": {"padding": "max_length", "max_length": 12}}
-        model.tokenizer.padding_side = side
+        model[0].processing_kwargs = {"text": {"padding_side": side}}
         return model
 
     def work(_):
@@ -158,9 +158,11 @@ def test_padding_stays_where_it_changes_the_output(encoders, tmp_path):
             one, masks = OneProcess(model, LR), training_masks(model)
             one.step(info_nce(*(embed(one.model, x) for x in PAIRS[:8].values())))
             loss = Cached(model, mini_batch_size=2)
-            make_trainer(ALONE, tmp_path, model, loss, PAIRS, {"max_steps": 1}).train()
+            settings = {"max_steps": 1, "per_device_train_batch_size": 2}
+            settings["gradient_accumulation_steps"] = 4
+            make_trainer(ALONE, tmp_path, model, loss, PAIRS, settings).train()
             one.check(ALONE.weights(model), 1e-4)
-            assert all(mask[0].all() for mask in masks) == is_trimmed
+            assert (len({mask.shape[1] for mask in masks}) > 2) == is_trimmed
 
     ALONE.run(work)
 
@@ -189,7 +191,8 @@ def test_no_duplicates_holds_for_the_whole_window_of_texts_bags_and_images(encod
             queries, passages = embed(one.model, texts(7, 8)), embed(one.model, positives * 2)
             one.step(info_nce(queries, passages, torch.eye(8, dtype=torch.bool).roll(4, 0)))
             data = Dataset.from_dict({"question": texts(7, 8), "answer": positives * 2})
-            settings = {"batch_sampler": "no_duplicates", "gradient_accumulation_steps": 3}
+            sampler = NoDuplicatesBatchSampler if make is Cached else "no_duplicates"
+            settings = {"batch_sampler": sampler, "gradient_accumulation_steps": 3}
             make_trainer(ALONE, tmp_path, model, make(model), data, settings).train()
             one.check(ALONE.weights(model), 1e-4)
 
@@ -226,9 +229,25 @@ def test_functions_bags_local_negatives_and_a_subclass_on_two_ranks(encoders, tm
         shares = [[row for row in rows if row // 2 % 2 == rank] for rank in (0, 1)]
         return sum(ranked(model, data, x) * len(x) for x in shares) / len(rows)
 
+    def by_letters(model, data, rows):
+        return ranked(model, data, rows) / sum(map(len, data[rows]["text0"]))
+
     class Trainer(ours.SentenceTransformerTrainer):
         def compute_loss(self, model, inputs, **options):
-            return super().compute_loss(model, inputs, **options) / len(inputs["text1_input_ids"])
+            assert inputs["text0_ids"] == inputs["sizes"].tolist()
+            factor = 1 / inputs.pop("sizes").sum()
+            return super().compute_loss(model, inputs, **options) * factor
+
+        def get_data_collator(self, model, *args, **options):
+            class Collator(theirs.SentenceTransformerDataCollator):
+                def __call__(self, rows):
+                    sizes = [len(row["text0"]) for row in rows]
+                    return super().__call__(rows) | {
+                        "sizes": torch.tensor(sizes),
+                        "text0_ids": sizes,
+                    }
+
+            return Collator(model.preprocess)
 
     class Package:
         SentenceTransformerTrainer = Trainer
@@ -253,7 +272,7 @@ def test_functions_bags_local_negatives_and_a_subclass_on_two_ranks(encoders, tm
                 locally,
                 ours,
             ),
-            (encoders["dense"], Ranking, PAIRS, lambda *x: ranked(*x) / len(x[2]), Package),
+            (encoders["dense"], Ranking, PAIRS, by_letters, Package),
         ):
             one, data = OneProcess(model, LR), data.select(range(11))
             for rows in (range(8), range(8, 11)):
@@ -292,6 +311,7 @@ class TwoViews(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model, self.cached = model, Cached(model, mini_batch_size=3)
+        self.teacher = copy.deepcopy(model).requires_grad_(False)
         self.head = torch.nn.Linear(WIDTH, WIDTH)
         self.register_buffer("mean", torch.zeros(WIDTH))
 
@@ -299,6 +319,8 @@ class TwoViews(torch.nn.Module):
         a, b = (self.model(features[0])["sentence_embedding"] for _ in range(2))
         assert torch.equal(a, b) != self.model.training
         views = info_nce(self.head(a - self.mean), b)
+        for old, new in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
+            old.data.lerp_(new.data, 0.1 * self.model.training)
         self.mean.lerp_(a.detach().mean(0), 0.1 * self.model.training)
         return {"views": views, "cached": self.cached(features, labels)}
 
@@ -407,6 +429,11 @@ def test_options_counts_of_forwards_and_refusals(encoders, tmp_path):
             trainer_of(lambda _: mpcl.whole_batch(lambda a, b: a.sum())).train()
         with pytest.raises(ValueError, match="Leave that argument out"):
             trainer_of(lambda x: Cached(x, 20, util.euclidean_sim, gather_across_devices=False))
+        twice = trainer_of(Ranking)
+        once = twice.training_step
+        twice.training_step = lambda *x, **y: once(*x, **y) + once(*x, **y)
+        with pytest.raises(ValueError, match="more or less than once for each batch"):
+            twice.train()
         with pytest.raises(ValueError, match="keep must be"):
             trainer_of(Ranking, keep="most")
 

@@ -37,6 +37,11 @@ class ShardingTrainer(Trainer):
         return self.is_fsdp_enabled or self.is_deepspeed_enabled
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
+            raise ValueError(
+                "an evaluation has started DeepSpeed for inference, and the Trainer cannot train "
+                "on that engine. Set eval_on_start=True in place of calling evaluate() first."
+            )
         if self.model_wrapped is self.model and not self.is_sharded:
             # After an evaluation Accelerate takes it for prepared, and would leave out DDP.
             self.model._is_accelerate_prepared = False

@@ -62,6 +62,10 @@ class Dataset:
         source = self._sources["train"]
         return len(source) if isinstance(source, Indexed) else None
 
+    def digest(self) -> str:
+        """Of the training data's content and order. It reads files, so ask once, on one rank."""
+        return self._sources["train"].digest()
+
     def shares_cut(self, records: int = 500) -> dict[str, float]:
         """For each length setting, the share of a sample of the training texts that it cuts."""
         texts: dict[str, list[str]] = {}

@@ -5,8 +5,10 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from mpcl.train.data.images import SUFFIXES
-from mpcl.train.data.records import Indexed, Picture
+from mpcl.train.data.records import Indexed, Picture, digest_of
 
 
 class ImageFolder(Indexed):
@@ -27,6 +29,23 @@ class ImageFolder(Indexed):
         name = os.fsdecode(bytes(self._names[self._offsets[index] : self._offsets[index + 1]]))
         label = name.partition("/")[0] if "/" in name else None
         return Picture(str(self._path / name), name, label=label, folder=self._path)
+
+    def digest(self) -> str:
+        """Of every name and size, and of the start of about 256 images."""
+        every = 1 + len(self) // 256
+
+        def describe(index: int) -> bytes:
+            picture = self[index]
+            try:
+                size = os.path.getsize(picture.location)
+                start = (
+                    b"" if index % every else np.fromfile(picture.location, "B", 2**16).tobytes()
+                )
+            except OSError:  # Training skips such an image.
+                size, start = 0, b""
+            return os.fsencode(f"{picture.name}\0{size}\0") + start
+
+        return digest_of(map(describe, range(len(self))))
 
 
 def image_names(

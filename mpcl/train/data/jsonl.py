@@ -38,6 +38,9 @@ class JsonLines(Indexed):
     def __len__(self) -> int:
         return len(self._file)
 
+    def digest(self) -> str:
+        return self._file.digest()
+
     def __getitem__(self, index: int) -> Query:
         return self._parse(next(self._file.record(index)))
 

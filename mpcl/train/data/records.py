@@ -3,9 +3,11 @@
 import bisect
 import hashlib
 import itertools
+import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +65,10 @@ class Indexed(ABC):
     @abstractmethod
     def __getitem__(self, index: int) -> Record: ...
 
+    @abstractmethod
+    def digest(self) -> str:
+        """Changes with the records or their order, but not with a file's place or time."""
+
     def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
 
@@ -80,6 +86,32 @@ class Joined(Indexed):
     def __getitem__(self, index: int) -> Record:
         part = bisect.bisect(self._starts, index) - 1
         return self._parts[part][index - self._starts[part]]
+
+    def digest(self) -> str:
+        return digest_of(part.digest().encode() for part in self._parts)
+
+
+def digest_of(pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def sampled_digest(paths: Sequence[Path]) -> str:
+    """Of each file's size, start, end and two places between: 64 MiB in all, or 16 KiB a file."""
+    window = max(2**12, 2**24 // len(paths))
+
+    def sample(path: Path) -> bytes:
+        with path.open("rb", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            starts = sorted({max(0, size - window) * third // 3 for third in range(4)})
+            return (
+                f"{size} {digest_of(os.pread(file.fileno(), window, x) for x in starts)}".encode()
+            )
+
+    with ThreadPoolExecutor(16) as pool:  # On a network's disk, the time goes into waiting.
+        return digest_of(pool.map(sample, paths))
 
 
 def stable_id(content: str | bytes) -> int:

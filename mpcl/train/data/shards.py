@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpcl.train.data.images import MAX_IMAGE_BYTES, SUFFIXES
-from mpcl.train.data.records import DataError, Picture
+from mpcl.train.data.records import DataError, Picture, sampled_digest
 
 UNSORTED = "`tar --sort=name` keeps a sample's files together"
 
@@ -28,6 +28,9 @@ class Shards:
     def __iter__(self) -> Iterator[Picture]:
         for index in range(len(self.paths)):
             yield from self.read(index)
+
+    def digest(self) -> str:
+        return sampled_digest(self.paths)
 
     def read(self, index: int) -> Iterator[Picture]:
         path = self.paths[index]

@@ -52,6 +52,9 @@ class Table(Indexed):
     def __len__(self) -> int:
         return len(self._file)
 
+    def digest(self) -> str:
+        return self._file.digest()
+
     def __getitem__(self, index: int) -> Picture:
         after = bisect.bisect(self._headers, index, key=lambda header: header[0])
         self._read_by(self._headers[after - 1][1])

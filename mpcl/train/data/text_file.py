@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from charset_normalizer import from_bytes
 
-from mpcl.train.data.records import DataError
+from mpcl.train.data.records import DataError, digest_of
 
 MAX_LINE = 2**24  # characters
 
@@ -92,6 +92,10 @@ class TextFile:
         text = os.pread(self._descriptor, stop - start, start).decode(self.encoding)
         for number, line in enumerate(io.StringIO(text, newline=""), self._numbers[index]):
             yield Line(number, start, line.removeprefix("\ufeff"))
+
+    def digest(self) -> str:
+        starts = range(0, self._version[0], 2**16)
+        return digest_of(os.pread(self._descriptor, 2**16, start) for start in starts)
 
     def location(self, number: int) -> str:
         return f"{self.path}:{number}"

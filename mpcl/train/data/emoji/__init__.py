@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpcl.train.data.records import Indexed, Picture
+from mpcl.train.data.records import Indexed, Picture, digest_of
 
 PICTURES = Path(__file__).with_name("pictures.npz")
 NAMES = Path(__file__).with_name("names.tsv")
@@ -30,6 +30,9 @@ class Emoji(Indexed):
 
     def __len__(self) -> int:
         return len(self._pictures)
+
+    def digest(self) -> str:
+        return digest_of(f"{x.name}\t{x.text}\n".encode() for x in self._pictures)
 
     def __getitem__(self, index: int) -> Picture:
         return self._pictures[index]

@@ -18,7 +18,7 @@ _SHOWN_RECORDS, _SHOWN_CHARACTERS = 5, 300
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="mpcl data", description=__doc__)
-    parser.add_argument("file", help="a TSV, CSV or JSONL file, tar shards, a folder, or `emoji`")
+    parser.add_argument("file", help="a data file, a folder, a pattern in quotes, or `emoji`")
     parser.add_argument(
         "settings",
         nargs="*",
@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
         if not equals or key not in _SETTINGS:
             parser.error(
                 f"{setting!r} is not KEY=VALUE with one of {', '.join(_SETTINGS)}. "
-                "Put a pattern of shards in quotes."
+                "Put a pattern of files in quotes."
             )
         try:
             config = DataConfig.model_validate(config.model_dump() | {key: value})
@@ -77,7 +77,7 @@ def _checked(source: Source, captions: bool) -> Iterator[Record]:
 
 def _flaw(record: Record, captions: bool) -> str | None:
     assert isinstance(record, Picture)
-    if not record.content:
+    if record.content == b"" and not record.flaw:
         return f"the sample has no image ({UNSORTED})"
     if captions and record.text is None and record.label is None:
         return f"the sample has no caption ({UNSORTED}; for SwAV, add --no-captions)"

@@ -1,10 +1,13 @@
 """Writes small data sets in each format."""
 
+import gzip
 import io
 import json
 import tarfile
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from PIL import Image
 
 from mpcl.train.data import DataConfig, Dataset, HashedWords
@@ -58,6 +61,28 @@ def write_queries(folder, count, padding=""):
             record["neg"] = [f"passage {score}" for score in bad]
             print(json.dumps(record), file=file)
     return path
+
+
+def gzipped(path):
+    packed = path.with_name(f"{path.name}.gz")
+    packed.write_bytes(gzip.compress(path.read_bytes(), 1))
+    path.unlink()
+    return packed
+
+
+def write_parts(folder, rows, parts=1, group=None, split="train"):
+    """Parquet files under the names that Hugging Face gives them."""
+    (folder / "data").mkdir(exist_ok=True)
+    table, size = pyarrow.Table.from_pylist(rows), len(rows) // parts
+    for part in range(parts):
+        path = folder / "data" / f"{split}-{part:05}-of-{parts:05}.parquet"
+        pyarrow.parquet.write_table(table.slice(part * size, size), path, row_group_size=group)
+    return folder
+
+
+def image_rows(count, side=12):
+    images = ({"bytes": noise_png(i, side), "path": None} for i in range(count))
+    return [{"image": image, "text": f"caption {i}"} for i, image in enumerate(images)]
 
 
 def dataset(path, task="image_text", tokenizer=None, **settings):

@@ -14,12 +14,24 @@ from mpcl.train.data import DataError, HashedWords, split_batch
 from mpcl.train.data.order import permute
 from mpcl.train.data.records import stable_id
 from mpcl.train.evaluate import recall
-from tests.data.files import batches, dataset, write_queries, write_shards, write_table, write_tar
+from tests.data.files import (
+    batches,
+    dataset,
+    image_rows,
+    write_parts,
+    write_queries,
+    write_shards,
+    write_table,
+    write_tar,
+)
 
 SOURCES = {
     "table": lambda folder, **more: dataset(write_table(folder, 10), random_crop=0.5, **more),
     "shards": lambda folder, **more: dataset(
         write_shards(folder, 5, 5), random_crop=0.5, shuffle_buffer=3, **more
+    ),
+    "parquet": lambda folder, **more: dataset(
+        write_parts(folder, image_rows(24), 2, 3), random_crop=0.5, shuffle_buffer=5, **more
     ),
     "queries": lambda folder, **more: dataset(write_queries(folder, 10), "retrieval", **more),
     "folder": lambda folder, **more: dataset(write_table(folder, 10).parent, "swav", **more),

@@ -9,7 +9,6 @@ import sys
 import pytest
 import webdataset
 
-from mpcl.tools.cli import main
 from mpcl.train.data import HashedWords, shards, text_file
 from tests.data.files import batches, dataset, noise_png, write_shards, write_tar
 
@@ -31,26 +30,15 @@ WAYS_TO_SAVE = {
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip, joined": lambda text: (
+        gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode())
+    ),
+    "gzip of UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
     "old Mac": lambda text: text.replace("\n", "\r").encode(),
     "empty rows": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
 }
-
-
-@pytest.fixture
-def run(tmp_path, capsys):
-    """Saves the content, if there is any, and gives the records or else the message."""
-
-    def run(name, content=None, *arguments):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        code = main(["data", str(tmp_path / name), "--jsonl", *arguments])
-        out, err = capsys.readouterr()
-        assert err or not code
-        run.warning = err
-        return err if code else [json.loads(line) for line in out.split("\n")[:-1]]
-
-    return run
 
 
 @pytest.mark.parametrize("save", WAYS_TO_SAVE.values(), ids=WAYS_TO_SAVE)
@@ -102,7 +90,6 @@ def test_quotes_in_captions(run, cell, caption):
         "filepath,title,license\na.jpg,1984,cc,\nb.jpg,x,,\n",
         "filepath,title,license\na.jpg,1984\nb.jpg,x\n",
         "filepath,title,license\na.jpg,1984,cc\nb.jpg,x,,,\n",
-        "filepath,title,license\na.jpg,1984,cc\nfilepath,title\nb.jpg,x\n",
         "filepath,title,\na.jpg,1984,\nb.jpg,x\n",
         "filepath,title\na.jpg,1984,\nb.jpg,x\n",
     ],
@@ -120,19 +107,24 @@ def test_uneven_rows_do_not_matter_to_a_path_in_the_first_column(run):
 def test_captions_of_several_lines(run, row, path):
     caption = "a dog, running\nsmall, brown\n1984, or so"
     text = row.format("filepath", "title") + row.format(path, f'"{caption}"') * 2
-    assert run("a.csv", text) == [{"filepath": path, "title": caption}] * 2
+    if "," in row and path == "img/001":  # "small" could be such a path too.
+        assert ":2: a quote opens a cell whose lines look like rows" in run("a.csv", text)
+    else:
+        assert run("a.csv", text) == [{"filepath": path, "title": caption}] * 2
 
 
-def test_a_joined_table_is_read_by_its_own_header(run):
-    records = run("a.tsv", "filepath\ttitle\tw\na.jpg\tx\t1\nfilepath\tw\ttitle\nb.jpg\t2\ty\n")
-    assert [record["title"] for record in records] == ["x", "y"]
+def test_tables_with_other_headers_are_read_apart_but_not_joined(run):
+    first, second = "filepath\ttitle\tw\na.jpg\tx\t1\n", "filepath\tw\ttitle\nb.jpg\t2\ty\n"
+    assert ":3: the header has changed" in run("a.tsv", first + second)
+    assert run("1.tsv", first) + run("2.tsv", second) == run("[12].tsv")
     assert len(run("a.tsv", "filepath\ttitle\tthumb.jpg\na.jpg\tx\tu\n" * 2)) == 2
 
 
-def test_utf_16_without_a_mark_whatever_it_begins_with(run):
-    for first, given in [("编号图片名称说明文字", []), (" " * 8 + "n", ["encoding=utf-16-le"])]:
-        content = f"{first}\tfilepath\ttitle\n1\ta.jpg\tx\n".encode("utf-16-le")
-        assert run("a.tsv", content, *given) == [{"filepath": "a.jpg", "title": "x"}]
+def test_a_named_encoding_yields_only_to_a_byte_order_mark(run):
+    content = "编号\tfilepath\ttitle\n1\ta.jpg\tx\n".encode("utf-16-le")
+    assert "set data.encoding" in run("a.tsv", content)
+    assert run("a.tsv", content, "encoding=utf-16-le") == [{"filepath": "a.jpg", "title": "x"}]
+    assert run("a.tsv", TSV.encode("utf-8-sig"), "encoding=cp1252") == PAIRS
 
 
 def test_table_settings(run):
@@ -194,20 +186,23 @@ BROKEN = [
     ("a.csv", "filepath,title,Title\n", ":1: two columns are named 'title'"),
     ("a.csv", CSV + "e.jpg,one, two\n", ":6: the row has 3 cell(s), but the header has 2"),
     ("a.csv", CSV + "e.jpg\n", ":6: the row has 1 cell(s)"),
-    ("a.csv", "filepath,title,by\na.jpg,a dog, running,\nb.jpg,x,y\n", ":2: the row has 4 cells"),
-    ("a.tsv", "filepath\ttitle\turl\na.jpg\tx\tu/1\nb.jpg\tu/2\n", ":3: the row has 2 cells"),
+    ("a.csv", "filepath,title,by\na.jpg,a dog, running,\nb.jpg,x,y\n", "but line 2 has 4"),
+    ("a.tsv", "filepath\ttitle\turl\na.jpg\tx\tu/1\nb.jpg\tu/2\n", ":3: the row has 2 cell"),
     ("a.tsv", 'title\tfilepath\n"big dog\t1.jpg\npipe 12"\t2.jpg\n', ":2: a quote opens"),
     ("a.tsv", 'filepath\ttitle\ni/1\t"big dog\ni/2\ta cat\ni/3\tpipe 12"\n', ":2: a quote opens"),
     ("a.csv", 'filepath,title\ni/1,"big dog\ni/2,pipe 12"\n', ":2: a quote opens"),
     ("a.csv", CSV + ",text\n", ":6: the image's path is empty"),
     ("a.csv", "filepath,title\na.jpg,\n", "'title' is empty in every row"),
-    ("a.csv", CSV + 'e.jpg,"open\n', ":6: a quote opens a cell and is not closed"),
+    ("a.csv", CSV + 'e.jpg,"open\n', ":6: cannot tell where a quoted cell ends"),
     ("a.tsv", TSV + 'e.jpg\t"open\nf.jpg\ta size of 12"\n', ":6: a quote opens a cell"),
-    ("a.csv", CSV + 'e.jpg,"' + "x" * 140_000 + '"\n', ":6: a quoted cell is over the limit"),
+    ("a.csv", CSV + 'e.jpg,"' + "x" * 140_000 + '"\n', "larger than field limit (131072)"),
     ("a.csv", CSV.encode("cp1252"), ":2: not valid utf-8"),
-    ("a.csv", CSV.encode("utf-16")[:-1], "not valid utf-16-le"),
+    ("a.csv", CSV.encode("utf-16")[:-1], "not valid utf-16"),
     ("a.csv", CSV + "\0\0", ":6: a NUL byte"),
-    ("a.jsonl.gz", gzip.compress(GOOD.encode()), "compressed with gzip"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged or cut short"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-8] + bytes(8), "incorrect data check"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode() + b"\xe9"), ":3: not valid utf-8"),
+    ("a.parquet", "version of a Git LFS pointer", "cannot be read as Parquet"),
     ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
     ("a.json", json.dumps([QUERY], indent=1), ":1: an array"),
     ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query' or 'anchor'"),

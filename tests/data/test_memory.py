@@ -6,15 +6,21 @@ import sys
 import tracemalloc
 from itertools import islice
 
+import numpy as np
+import pyarrow.parquet
 import pytest
 
 from mpcl.train.data import DataConfig
 from mpcl.train.data.sources import open_source
-from tests.data.files import batches, dataset, write_queries, write_shards
+from tests.data.files import batches, dataset, gzipped, write_queries, write_shards
 
 
 def many_queries(folder, records):
     return write_queries(folder, records, padding="word " * 800), "retrieval"
+
+
+def gzipped_queries(folder, records):
+    return gzipped(many_queries(folder, records)[0]), "retrieval"
 
 
 def many_shards(folder, records):
@@ -34,7 +40,7 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("write", [many_queries, many_shards, one_long_shard])
+@pytest.mark.parametrize("write", [many_queries, gzipped_queries, many_shards, one_long_shard])
 def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, write):
     def measure(records):
         (folder := tmp_path / str(records)).mkdir()
@@ -53,6 +59,26 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, write):
     allowed = 16 * 900 + 100_000  # the index, and garbage that awaits collection
     assert large - small < allowed
     assert everything - small > 20 * allowed
+
+
+@pytest.mark.parametrize("columns", [("query", "pos"), ("text", "image")])
+def test_a_parquet_row_group_is_not_held_whole(tmp_path, columns):
+    path, random = tmp_path / "a.parquet", np.random.default_rng(0)
+    large = [random.bytes(5000).hex() for _ in range(3000)]
+    table = pyarrow.table([["a"] * 3000, large], names=columns)
+    pyarrow.parquet.write_table(table, path, write_batch_size=64)
+    assert pyarrow.parquet.read_metadata(path).num_row_groups == 1
+
+    # tracemalloc does not see Arrow's memory, so that is noted after each record.
+    before, held = pyarrow.total_allocated_bytes(), []
+
+    def read():
+        for _ in open_source(str(path), DataConfig()):
+            held.append(pyarrow.total_allocated_bytes() - before)
+
+    peak = peak_bytes(read) + max(held)
+    print(f"peak bytes: {peak:,}, held whole {table.nbytes:,}")
+    assert len(held) == 3000 and peak < table.nbytes / 3
 
 
 JOB = """

@@ -48,8 +48,8 @@ class Dataset:
         if not any(isinstance(record, Picture) and record.label is not None for record in records):
             raise DataError(
                 f"{name}: found no labels, but SwAV's evaluation compares those of data.eval and "
-                "data.train. Use a subfolder for each class or shards with .cls files, or leave "
-                "data.eval out."
+                "data.train. Use a subfolder for each class or shards with .cls files, or a "
+                "Parquet column 'label', or leave data.eval out."
             )
 
     @property
@@ -95,7 +95,7 @@ class Dataset:
         """`count` rows of shuffled epochs, for a loader that takes them by index, as Megatron's."""
         source = self._source(split)
         if not isinstance(source, Indexed):
-            raise DataError("tar shards cannot be read by index. Use a table, a folder or JSONL.")
+            raise DataError(f"{source.format} cannot be read by index. Use a table or a folder.")
         return Samples(IndexedOrder(self._recipe, 1, 0, 1, seed, source), count, split == "train")
 
     def _source(self, split: str) -> Source:
@@ -134,7 +134,8 @@ class Dataset:
 
 def _spread(source: Source, most: int) -> Iterator[Record]:
     if not isinstance(source, Indexed):
-        return itertools.islice(source, most)
+        shards = map(source.read, range(source.count))
+        return itertools.islice(itertools.chain.from_iterable(shards), most)
     # Evenly spaced, because files are often sorted by class.
     count = min(len(source), most)
     return (source[i * len(source) // count] for i in range(count))

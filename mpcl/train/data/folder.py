@@ -5,10 +5,8 @@ from array import array
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from mpcl.train.data.images import SUFFIXES
-from mpcl.train.data.records import Indexed, Picture, digest_of
+from mpcl.train.data.records import Indexed, Picture, digest_of, sampled_digest
 
 
 class ImageFolder(Indexed):
@@ -31,21 +29,12 @@ class ImageFolder(Indexed):
         return Picture(str(self._path / name), name, label=label, folder=self._path)
 
     def digest(self) -> str:
-        """Of every name and size, and of the start of about 256 images."""
-        every = 1 + len(self) // 256
-
-        def describe(index: int) -> bytes:
-            picture = self[index]
-            try:
-                size = os.path.getsize(picture.location)
-                start = (
-                    b"" if index % every else np.fromfile(picture.location, "B", 2**16).tobytes()
-                )
-            except OSError:  # Training skips such an image.
-                size, start = 0, b""
-            return os.fsencode(f"{picture.name}\0{size}\0") + start
-
-        return digest_of(map(describe, range(len(self))))
+        """Of every name and size, and of the content of about 256 images."""
+        paths = (Path(picture.location) for picture in self)
+        sizes = array("q", (x.stat().st_size if x.is_file() else 0 for x in paths))
+        some = [Path(self[i].location) for i in range(0, len(self), 1 + len(self) // 256)]
+        sampled = sampled_digest([path for path in some if os.access(path, os.R_OK)])
+        return digest_of([bytes(self._names), sizes.tobytes(), sampled.encode()])
 
 
 def image_names(

@@ -101,7 +101,7 @@ def _query(fields: Any, location: str, needs_scores: bool) -> Query:
     keys = [keys[0], _PASSAGE_KEYS[keys[0]]]
     if keys[1] == "negative" and "negative" not in fields:
         numbered = [key for key in fields if re.fullmatch(r"negative_\d+", key)]
-        fields = fields | {"negative": [_get(fields, key) for key in numbered]}
+        fields["negative"] = [_get(fields, key) for key in numbered if fields[key] is not None]
     (positives, good), (negatives, bad) = (_passages(fields, key, needs_scores) for key in keys)
     if not positives:
         raise ValueError(f"{keys[0]!r} is empty, but a query needs a positive passage")

@@ -196,7 +196,7 @@ class ShardOrder(Order):
 
     @property
     def size(self) -> int:
-        return len(self.source.paths)
+        return self.source.count
 
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
         lanes = self.world_size * self.workers

@@ -76,8 +76,8 @@ class Indexed(ABC):
 class Joined(Indexed):
     """The records of several sources, one after the other."""
 
-    def __init__(self, parts: Sequence[Indexed], format: str) -> None:
-        self._parts, self.format = parts, format
+    def __init__(self, parts: Sequence[Indexed]) -> None:
+        self._parts, self.format = parts, f"{len(parts):,} files, the first being {parts[0].format}"
         self._starts = list(itertools.accumulate(map(len, parts), initial=0))
 
     def __len__(self) -> int:
@@ -100,7 +100,7 @@ def digest_of(pieces: Iterable[bytes]) -> str:
 
 def sampled_digest(paths: Sequence[Path]) -> str:
     """Of each file's size, start, end and two places between: 64 MiB in all, or 16 KiB a file."""
-    window = max(2**12, 2**24 // len(paths))
+    window = max(2**12, 2**24 // max(1, len(paths)))
 
     def sample(path: Path) -> bytes:
         with path.open("rb", buffering=0) as file:

@@ -1,6 +1,5 @@
 """webdataset's tar shards, each read from front to back."""
 
-import codecs
 import itertools
 import json
 import tarfile
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mpcl.train.data.images import MAX_IMAGE_BYTES, SUFFIXES
 from mpcl.train.data.records import DataError, Picture, sampled_digest
+from mpcl.train.data.text_file import detect_encoding
 
 UNSORTED = "`tar --sort=name` keeps a sample's files together"
 
@@ -22,11 +22,11 @@ def is_shard(path: Path) -> bool:
 
 class Shards:
     def __init__(self, paths: list[Path]) -> None:
-        self.paths = paths
+        self.paths, self.count = paths, len(paths)
         self.format = f"{len(paths):,} webdataset shard(s)"
 
     def __iter__(self) -> Iterator[Picture]:
-        for index in range(len(self.paths)):
+        for index in range(self.count):
             yield from self.read(index)
 
     def digest(self) -> str:
@@ -113,9 +113,8 @@ def _picture(path: Path, key: str, files: list[_File]) -> Picture:
 
 def _decoded(content: bytes) -> str | None:
     """None for what is undecodable: one such sample must not end a job."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").strip()
+        return content.decode(detect_encoding(content, "utf-8")).replace("\r\n", "\n").strip()
     except UnicodeError:
         return None
 

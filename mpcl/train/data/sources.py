@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
 from mpcl.train.data.folder import ImageFolder, image_names
 from mpcl.train.data.jsonl import JsonLines
+from mpcl.train.data.parquet import ParquetLines, ParquetPictures, has_queries
 from mpcl.train.data.records import DataError, Indexed, Joined, Query
 from mpcl.train.data.shards import Shards, is_shard
 from mpcl.train.data.table import Table
 from mpcl.train.data.text_file import TextFile
 
 Source = Indexed | Shards
+
+_HELD_OUT = re.compile(r"(?<![a-z])(test|dev|eval|val)(?:id|idation|uation|ing)?(?![a-z])")
 
 
 def open_source(
@@ -29,7 +33,7 @@ def open_source(
 ) -> Source:
     """Open a source of at least one record.
 
-    With `captions`, a table must have a text column. `check` sees every query of a JSONL file.
+    With `captions`, a table must have a text column. `check` sees every query.
     """
     try:
         source = _open(name, config, captions, check)
@@ -43,51 +47,80 @@ def open_source(
 def _open(
     name: str, config: DataConfig, captions: bool, check: Callable[[Query], None] | None
 ) -> Source:
+    def open_text(path: Path, is_alone: bool) -> Indexed:
+        file, kind = TextFile(path, config.encoding), _kind(path)
+        first = next((line.text.strip() for line in file.lines() if line.text.strip()), None)
+        if first is None and is_alone:
+            raise DataError(f"{path}: the file is empty")
+        if kind in (".jsonl", ".json") or not first or (kind != ".csv" and first[0] == "{"):
+            return JsonLines(file, check, config.teacher_scores)
+        return Table(file, config, captions)
+
     if name in ("emoji", "emoji:eval"):
         return Emoji("train" if name == "emoji" else "eval")
     path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        return _open_folder(path, config, check)
-    if not path.exists():
-        return Shards(_expand(name))
-    if not path.is_file():
-        raise DataError(f"{name}: not a regular file. Data is read more than once; save it first.")
+    paths = _in_folder(path) if path.is_dir() else [path] if path.exists() else _expand(name)
+    if isinstance(paths, ImageFolder):
+        return paths
+    for path in paths:
+        if not path.is_file():
+            raise DataError(f"{path}: not a regular file. Data is read more than once; save it.")
+        if _kind(path) != _kind(paths[0]):
+            raise DataError(f"{name}: {paths[0]} and {path} differ in format. Give one format.")
     if is_shard(path):
-        return Shards([path])
-    file = TextFile(path, config.encoding)
-    first = next((line.text.strip() for line in file.lines() if line.text.strip()), None)
-    if first is None:
-        raise DataError(f"{name}: the file is empty")
-    suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson", ".json") or (
-        suffix not in (".csv", ".tsv") and first.startswith("{")
-    ):
-        return JsonLines(file, check, config.teacher_scores)
-    return Table(file, config, captions)
+        return Shards(paths)
+    if _kind(path) != ".parquet":
+        parts = [open_text(path, len(paths) == 1) for path in paths]
+        return Joined(parts) if len(parts) > 1 else parts[0]
+    if has_queries(paths[0]):
+        return JsonLines(ParquetLines(paths), check, config.teacher_scores)
+    return ParquetPictures(paths, config, captions)
 
 
-def _open_folder(path: Path, config: DataConfig, check: Callable[[Query], None] | None) -> Source:
-    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
-    if not (shards := [file for file in files if is_shard(file)]):
-        images = ImageFolder(path)
-        lines = [file for file in files if file.suffix.lower() in (".jsonl", ".ndjson")]
-        if len(images) or not lines:
-            return images
-        texts = (TextFile(file, config.encoding) for file in lines)
-        parts = [JsonLines(text, check, config.teacher_scores) for text in texts]
-        return Joined(parts, f"{len(parts):,} file(s) of JSON lines of queries and passages")
-    with contextlib.suppress(PermissionError):  # such as a volume's lost+found
-        if image := next(image_names(path), None):
-            raise DataError(
-                f"{path}: the folder has both tar shards ({shards[0].name}) and images ({image}). "
-                f"For the shards, give the pattern {path / '*'}{shards[0].suffix}. "
-                "For the images, move the tar files out."
-            )
-    return Shards(shards)
+def _kind(path: Path) -> str:
+    suffix = ".tar" if is_shard(path) else Path(path.name.lower().removesuffix(".gz")).suffix
+    return {".ndjson": ".jsonl", ".tsv": ".csv"}.get(suffix, suffix)
+
+
+def _in_folder(path: Path) -> ImageFolder | list[Path]:
+    if shards := sorted(filter(is_shard, path.iterdir())):
+        with contextlib.suppress(PermissionError):  # such as a volume's lost+found
+            if image := next(image_names(path), None):
+                raise DataError(
+                    f"{path}: the folder has both tar shards ({shards[0].name}) and images "
+                    f"({image}). For the shards, give the pattern {path / '*'}{shards[0].suffix}. "
+                    "For the images, move the tar files out."
+                )
+        return shards
+    # Beside Hugging Face's numbered parts, an image belongs to the README.
+    files = [*path.glob("*-of-*.parquet"), *path.glob("data/*-of-*.parquet")]
+    if not files and len(images := ImageFolder(path)):
+        return images
+    for found in (path.iterdir(), files, path.rglob("*")):
+        files = sorted(x for x in found if _kind(x) in (".jsonl", ".parquet") and x.is_file())
+        if files := [x for x in files if "/." not in f"/{x.relative_to(path)}"]:
+            return _one_set(path, files)
+    raise DataError(f"{path}: found no images, shards, Parquet or JSONL. For a table, name it.")
+
+
+def _one_set(folder: Path, files: list[Path]) -> list[Path]:
+    """A published folder may hold several splits or subsets, a part twice, or only some parts."""
+    files = [x for x in files if x.suffix != ".gz" or not x.with_suffix("").exists()]
+    sets = {(x.parent, tuple(_HELD_OUT.findall(x.name.lower()))): x for x in reversed(files)}
+    total = re.search(r"\d-of-(\d+)", files[0].name)
+    if len(sets) > 1:
+        cause = "several splits or subsets: " + ", ".join(map(str, sorted(sets.values())[:4]))
+    elif total and len(files) < int(total[1]):
+        cause = f"only {len(files)} of {int(total[1])} parts"
+    else:
+        return files
+    example = next((x for x in files if "train" in str(x.relative_to(folder))), files[0])
+    pattern = example.with_name(re.sub(r"\d[^.]*", "*", example.name))
+    raise DataError(f"{folder}: the folder has {cause}. Name the files to read, such as {pattern}")
 
 
 def _expand(name: str) -> list[Path]:
-    """The shards of a pattern with braces or wildcards, or of several joined by `::`."""
+    """The files of a pattern with braces or wildcards, or of several joined by `::`."""
     if "://" in name or name.startswith("pipe:"):
         raise DataError(f"{name}: only local files are read. Download or mount the data.")
     paths: list[Path] = []
@@ -101,6 +134,4 @@ def _expand(name: str) -> list[Path]:
             if not found:
                 raise DataError(f"{pattern}: no such file or folder")
             paths += map(Path, found)
-    if other := next((path for path in paths if not is_shard(path)), None):
-        raise DataError(f"{other}: a pattern may match only tar shards. Join other files into one.")
     return paths

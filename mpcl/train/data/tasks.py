@@ -65,7 +65,7 @@ class Recipe(ABC):
 
 
 class ImageText(Recipe):
-    needs = "images with captions: a TSV or CSV file, or tar shards"
+    needs = "images with captions: a TSV, CSV or Parquet file, or tar shards"
 
     def accepts(self, record: Record) -> bool:
         # A shard's first sample may be the odd one without a caption.
@@ -102,7 +102,7 @@ class ImageText(Recipe):
 
 
 class SwAV(Recipe):
-    needs = "images: a folder, a TSV or CSV file, or tar shards"
+    needs = "images: a folder, a TSV, CSV or Parquet file, or tar shards"
 
     def accepts(self, record: Record) -> bool:
         return isinstance(record, Picture)
@@ -145,7 +145,7 @@ class SwAV(Recipe):
 
 
 class Retrieval(Recipe):
-    needs = "queries with passages: a JSONL file"
+    needs = "queries with passages: a JSONL or Parquet file"
 
     def accepts(self, record: Record) -> bool:
         return isinstance(record, Query)

@@ -239,7 +239,7 @@ def test_functions_bags_local_negatives_and_a_subclass_on_two_ranks(encoders, tm
             return super().compute_loss(model, inputs, **options) * factor
 
         def get_data_collator(self, model, *args, **options):
-            class Collator(theirs.SentenceTransformerDataCollator):
+            class Collator(self.data_collator_class):
                 def __call__(self, rows):
                     sizes = [len(row["text0"]) for row in rows]
                     return super().__call__(rows) | {

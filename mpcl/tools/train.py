@@ -19,6 +19,7 @@ with needs_extra("train"):
 
     from mpcl.train.config_file import load_config
     from mpcl.train.data import DataError
+    from mpcl.train.deepspeed_file import fit_to_job
     from mpcl.train.estimate import estimate
     from mpcl.train.layout import describe
     from mpcl.train.loss import build_loss
@@ -39,6 +40,8 @@ def main(argv: Sequence[str]) -> int:
     try:
         config = load_config(arguments.config, arguments.overrides)
         build_loss(config)  # checks its options
+        if config.engine.name != "megatron":
+            fit_to_job(config)  # names any conflict before a rank starts
         if arguments.dry_run:
             print(describe(config, estimate(config)))
         elif config.engine.ranks > 1 and "RANK" not in os.environ:

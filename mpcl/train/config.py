@@ -1,6 +1,5 @@
 """Every setting of a training job, and the arithmetic that must hold between them."""
 
-import difflib
 import math
 import os
 from typing import Annotated, Any, Literal, Self
@@ -23,19 +22,6 @@ from mpcl.train.data import DataConfig, Task
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 _EXPAND_HOME = AfterValidator(lambda path: path and os.path.expanduser(path))
-
-# The keys of DeepSpeed's JSON that the trainer fills in, and the settings that it fills them from.
-_DERIVED_DEEPSPEED_KEYS = {
-    "train_batch_size": "batch.size",
-    "train_micro_batch_size_per_gpu": "batch.microbatch",
-    "gradient_accumulation_steps": "batch.size",
-    "gradient_clipping": "optimizer.clip",
-    "optimizer": "optimizer",
-    "scheduler": "optimizer",
-    "bf16": "engine.precision",
-    "fp16": "engine.precision",
-}
-DEEPSPEED_AUTO = ("auto", {"enabled": "auto"})
 
 
 def _require(condition: object, message: str) -> None:
@@ -86,16 +72,6 @@ class EngineConfig(Section):
             self.zero_stage < 2 or self.name != "pipeline",
             f"DeepSpeed's pipeline takes ZeRO stage 0 or 1, not {self.zero_stage}",
         )
-        for key, setting in _DERIVED_DEEPSPEED_KEYS.items():
-            _require(
-                self.deepspeed.get(key, "auto") in DEEPSPEED_AUTO,
-                f"remove {key!r} from the DeepSpeed config: the trainer sets it from {setting}",
-            )
-        # DeepSpeed ignores a section that it does not know, and publishes no list of them all.
-        known = ["zero_optimization", "data_types", *_DERIVED_DEEPSPEED_KEYS]
-        for key in self.deepspeed:
-            for match in difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.8):
-                _require(key == match, f"DeepSpeed has no key {key!r}; did you mean {match!r}?")
         return self
 
 

@@ -23,6 +23,8 @@ def describe(config: Config, more: dict[str, str] | None = None) -> str:
     }
     if engine.name == "megatron" and engine.deepspeed:
         lines["engine"] += "; it ignores engine.deepspeed"
+    elif isinstance(scheduler := engine.deepspeed.get("scheduler"), dict) and "type" in scheduler:
+        lines["engine"] += f"; the rate follows the file's {scheduler['type']}"
     for stage in range(engine.stages):
         first, last = stage * engine.replicas, (stage + 1) * engine.replicas - 1
         lines[f"stage {stage}"] = f"ranks {first} to {last}" if last > first else f"rank {first}"

@@ -143,7 +143,7 @@ class Job:
         """Returns whether any rank has been asked to stop."""
         config, started = self.config, time.perf_counter()
         batch = self.next_batch()
-        learning_rate = config.learning_rate(step)
+        learning_rate = self.engine.learning_rate(step)
         value = self.engine.step(split_batch(batch, config.batch.microbatch), learning_rate)
 
         # In every engine the last rank is on the last stage, where the loss is.

@@ -96,14 +96,10 @@ def test_a_scale_over_the_limit_can_only_fall(stored, sign, scale, gradient):
     assert (value.item(), head.log_scale.grad.item()) == pytest.approx((scale, gradient))
 
 
-@pytest.mark.parametrize(
-    ("zero", "cause"),
-    [("{stgae: 2}", "stgae"), ("{stage: 2, offload_optimizer: {device: cpu}}", "ZeRO-Offload")],
-)
-def test_what_deepspeed_refuses_is_explained(tmp_path, zero, cause):
-    settings = f"engine.deepspeed={{fp16: {{enabled: auto}}, zero_optimization: {zero}}}"
+def test_what_deepspeed_refuses_is_explained(tmp_path):
+    settings = "engine.deepspeed={fp16: {enabled: auto}, zero_optimization: {stgae: 2}}"
     (message,) = refusals(tmp_path, "engine.name=zero", settings)
-    assert cause in message and "remove that setting in engine.deepspeed" in message
+    assert "stgae" in message and "remove that setting in engine.deepspeed" in message
 
 
 def test_an_unwritable_output_is_found_before_training(tmp_path):

@@ -27,6 +27,8 @@ class Engine(Protocol):
     adam: Any
     """The innermost optimizer."""
 
+    def learning_rate(self, step: int) -> float: ...
+
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         """Take one optimizer step. The last stage, at least, returns the loss."""
 

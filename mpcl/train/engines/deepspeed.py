@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.pipe import LayerSpec, PipelineModule
 from deepspeed.runtime.config import DeepSpeedConfigError
+from deepspeed.runtime.zero.config import get_zero_config
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import (
     safe_get_full_fp32_param,
@@ -22,12 +23,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mpcl.integrations.deepspeed import PipelineLoss, cached_backward
 from mpcl.train import apex
-from mpcl.train.config import DEEPSPEED_AUTO, Config
+from mpcl.train.config import Config
 from mpcl.train.data import Batch
+from mpcl.train.deepspeed_file import fit_to_job
 from mpcl.train.engines import adam as adam_state
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model
+from mpcl.train.pretrained import encoder_config
 
 _REFUSALS = (AssertionError, TypeError, ValueError, DeepSpeedConfigError, ZeRORuntimeException)
 
@@ -42,7 +45,7 @@ class _DeepSpeedEngine:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist.get_backend())
 
-    def initialize(self, module: nn.Module, rows_per_call: int) -> None:
+    def initialize(self, module: nn.Module) -> None:
         config, adam = self.config, self.config.optimizer
         learned = [parameter for parameter in module.parameters() if parameter.requires_grad]
         # As in Megatron, biases, gains and the temperature do not decay.
@@ -53,20 +56,15 @@ class _DeepSpeedEngine:
         groups = [group for group in groups if group["params"]]
         self._learned = [list(group["params"]) for group in groups]
         self._places = {x: (g, i) for g, xs in enumerate(self._learned) for i, x in enumerate(xs)}
-        self.adam = apex.adamw_class(self.device)(
-            groups,
-            lr=adam.lr,
-            betas=(adam.beta1, adam.beta2),
-            eps=adam.eps,
-        )
-        settings = {key: x for key, x in config.engine.deepspeed.items() if x not in DEEPSPEED_AUTO}
-        settings |= {
-            "train_batch_size": config.batch.size,
-            "train_micro_batch_size_per_gpu": rows_per_call,
-            "gradient_clipping": adam.clip,
-            "bf16": {"enabled": config.engine.precision == "bf16"},
-        }
+        width = max(tower.width for tower in config.towers.values())
+        if config.model.pretrained:
+            width = encoder_config(config.model.pretrained).hidden_size
+        settings, betas = fit_to_job(config, width), (adam.beta1, adam.beta2)
         try:
+            offload = get_zero_config(settings).offload_optimizer
+            # An offloaded optimizer steps on the CPU, where apex's cannot.
+            place = torch.device("cpu") if offload and offload.device != "none" else self.device
+            self.adam = apex.adamw_class(place)(groups, lr=adam.lr, betas=betas, eps=adam.eps)
             self.engine, *_ = deepspeed.initialize(
                 model=module, optimizer=self.adam, config=settings
             )
@@ -75,6 +73,13 @@ class _DeepSpeedEngine:
                 f"DeepSpeed refuses its settings: {error}\n"
                 "Correct or remove that setting in engine.deepspeed"
             ) from error
+
+    def learning_rate(self, step: int) -> float:
+        if (scheduler := self.engine.lr_scheduler) is None:
+            return self.config.learning_rate(step)
+        if step > 1:  # DeepSpeed's count is -1 in step 1. Setting it serves a resumed job too.
+            scheduler.step(step - 2)
+        return self.adam.param_groups[0]["lr"]
 
     def set_learning_rate(self, learning_rate: float) -> None:
         for group in self.engine.optimizer.param_groups:
@@ -164,8 +169,7 @@ class ZeroEngine(_DeepSpeedEngine):
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
         super().__init__(config, loss, device)
         self.replica, self.pipeline_group = dist.get_rank(), None
-        # DeepSpeed sees one microbatch, the rank's whole batch; mpcl feeds it in chunks.
-        self.initialize(WholeModel(config, device), rows_per_call=config.local_rows)
+        self.initialize(WholeModel(config, device))
         self.model = self.engine.module.model
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
@@ -205,7 +209,7 @@ class PipelineEngine(_DeepSpeedEngine):
         )
         (self.stage,) = module.forward_funcs
         self.model = self.stage.model
-        self.initialize(module, rows_per_call=config.batch.microbatch)
+        self.initialize(module)
         self.replica = self.engine.grid.get_data_parallel_rank()
         self.pipeline_group = self.engine.grid.get_pipe_parallel_group()
 

@@ -116,6 +116,9 @@ class MegatronEngine:
             self.forward_backward = get_forward_backward_func()
             self.loss_func = microbatch_loss_func(loss, self.ddp)
 
+    def learning_rate(self, step: int) -> float:
+        return self.config.learning_rate(step)
+
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()

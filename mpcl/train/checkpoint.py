@@ -57,7 +57,7 @@ class Checkpoints:
         except (*_UNREADABLE, dcp.CheckpointException) as error:
             raise damaged(saved.folder, error) from error
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, data_digest: str | None) -> None:
         folder = self.root / f"step-{step:08d}"
         partial, leads = folder.with_suffix(".partial"), dist.get_rank() == 0
         with together():
@@ -84,7 +84,7 @@ class Checkpoints:
                 raise JobError(
                     f"on rank {rank}: cannot write {partial / kind}; is the disk full? {cause}"
                 ) from None
-        write_manifest(partial, step, self.config)
+        write_manifest(partial, step, self.config, data_digest)
         with together():
             if leads:
                 for path in (*partial.rglob("*"), partial):

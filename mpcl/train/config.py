@@ -147,6 +147,7 @@ class Config(Section):
     eval_every: NonNegativeInt = 0
     save_every: NonNegativeInt = 1000
     keep_checkpoints: PositiveInt = 2
+    accept_data: str | None = None
     engine: EngineConfig = EngineConfig()
     batch: BatchConfig = BatchConfig()
     model: ModelConfig = ModelConfig()

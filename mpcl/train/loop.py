@@ -23,7 +23,7 @@ from mpcl.train.evaluate import evaluate
 from mpcl.train.export import export_model
 from mpcl.train.layout import describe
 from mpcl.train.loss import build_loss, label_columns
-from mpcl.train.manifest import Manifest
+from mpcl.train.manifest import Manifest, check_data
 from mpcl.train.metrics import Metrics, read_metrics
 from mpcl.train.model import Model
 from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
@@ -61,6 +61,10 @@ class Job:
             # Evaluation and export use a plain copy, so they are the same for every engine.
             self.whole_model = Model(config).eval()
             shares_cut = self.data.shares_cut() if dist.get_rank() == 0 else {}
+            needs_digest = dist.get_rank() == 0 and (saved or config.save_every)
+            self.digest = self.data.digest() if needs_digest else None
+            if saved and self.digest:
+                check_data(saved, self.digest, config)
         if self.data.size is not None:
             self.say(f"data     {self.data.size:,} training records")
         for setting, share in shares_cut.items():
@@ -113,7 +117,7 @@ class Job:
                 if is_last or (config.eval_every and step % config.eval_every == 0 and not stops):
                     self.evaluate(step)
                 if saves:
-                    self.checkpoints.save(step)
+                    self.checkpoints.save(step, self.digest)
                 if stops:
                     self.say(f"stopped on request after saving step {step}; run again to resume")
                     return STOPPED

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import zipfile
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -18,6 +17,7 @@ FORMAT = 2
 # A resumed job may change these settings. The others shape the stored state.
 _FREE_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(["output", "steps", "eval_every", "save_every", "keep_checkpoints"], True),
+    "accept_data": True,
     "engine": {"deepspeed", "device", "distributed_optimizer", "overlap_grad_reduce"},
     "batch": {"microbatch", "keep", "once"},
     "loss": {"options"},
@@ -28,15 +28,15 @@ _FREE_SETTINGS: dict[str, Any] = {
 _LAYOUT = ("engine.name", "engine.ranks", "engine.stages", "the ZeRO stage")
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     folder: Path
     format: int
     step: int
     settings: dict[str, Any]
+    data: str | None  # the training data's digest, which the first checkpoints did not store
 
 
-def write_manifest(folder: Path, step: int, config: Config) -> None:
+def write_manifest(folder: Path, step: int, config: Config, data: str | None) -> None:
     """All ranks call it, and share the reading."""
     files = {}
     with together():
@@ -48,6 +48,8 @@ def write_manifest(folder: Path, step: int, config: Config) -> None:
             files[name] = {"size": (folder / name).stat().st_size, "sha256": _digest(folder / name)}
     files = {name: x for part in from_every_rank(files) for name, x in part.items()}
     manifest = {"format": FORMAT, "step": step, "settings": _settings(config), "files": files}
+    manifest["data"] = data
+    manifest["sha256"] = _checksum(manifest)
     with together():
         if dist.get_rank() == 0:
             (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
@@ -62,13 +64,29 @@ def read_manifest(folder: Path, config: Config) -> Manifest:
                 f"{folder} has format {stored['format']}, and this mpcl reads formats up to "
                 f"{FORMAT}. Upgrade mpcl"
             )
-        manifest = Manifest(folder, stored["format"], stored["step"], dict(stored["settings"]))
+        step, checksum = stored["step"], stored.pop("sha256", None)
+        if folder.name != f"step-{step:08d}":
+            raise ValueError(f"manifest.json says step {step}, and the folder's name does not")
+        if checksum not in (None, _checksum(stored)):
+            raise ValueError("manifest.json is damaged: its content has changed since the save")
+        settings = dict(stored["settings"])
+        manifest = Manifest(folder, stored["format"], step, settings, stored.get("data"))
         _check_settings(manifest, config)
         for name in _own_share(sorted(stored["files"])):
             _check_file(folder / name, stored["files"][name])
     except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise damaged(folder, error) from None
     return manifest
+
+
+def check_data(saved: Manifest, digest: str, config: Config) -> None:
+    """The consent names the new data, so that one left in a config covers no later change."""
+    if saved.data not in (None, digest) and config.accept_data != digest[:12]:
+        raise JobError(
+            f"data.train ({config.data.train}) has changed since {saved.folder} was saved, so the "
+            "job would repeat or miss records. Restore the data, set output to a new folder or, "
+            f"if the change is meant, add accept_data={digest[:12]}"
+        )
 
 
 def damaged(folder: Path, error: BaseException) -> JobError:
@@ -125,6 +143,10 @@ def _settings(config: Config) -> dict[str, Any]:
 
     settings = config.model_dump(mode="json", exclude=_FREE_SETTINGS)
     return flatten(settings, "") | {"the ZeRO stage": config.engine.zero_stage}
+
+
+def _checksum(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
 def _own_share(names: list[str]) -> list[str]:

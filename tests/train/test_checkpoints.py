@@ -21,7 +21,17 @@ from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import rank_outcomes
-from tests.train.jobs import ENGINES, SHARDED, TINY, attempt, losses, refusals, run_command, train
+from tests.train.jobs import (
+    ENGINES,
+    SHARDED,
+    TINY,
+    attempt,
+    losses,
+    refusals,
+    run_command,
+    train,
+    write_queries,
+)
 
 # Dropout, random crops and a queue: every part of the state shows in the weights.
 STATEFUL = [
@@ -213,6 +223,7 @@ def test_the_weights_depend_on_each_stored_part(finished, at_step_4, part):
     torch.save(torch.load(now) | {part: torch.load(earlier)[part]}, now)
     manifest = json.loads((now.parent / "manifest.json").read_text())
     digest = hashlib.sha256(now.read_bytes()).hexdigest()
+    del manifest["sha256"]
     manifest["files"]["rank-0.pt"] = {"size": now.stat().st_size, "sha256": digest}
     (now.parent / "manifest.json").write_text(json.dumps(manifest))
     train(at_step_4, *ALONE)
@@ -258,6 +269,38 @@ def test_a_damaged_or_newer_checkpoint_is_refused(at_step_4):
     assert "rank-0.pt has 10 bytes" in refusals(at_step_4, *ALONE)[0]
     (folder / "manifest.json").write_text('{"format": 3}')
     assert "has format 3, and this mpcl reads formats up to 2" in refusals(at_step_4, *ALONE)[0]
+
+
+def test_a_changed_manifest_is_refused(at_step_4):
+    path = at_step_4 / "checkpoints/step-00000004/manifest.json"
+    stored = json.loads(path.read_text())
+    older = {key: stored[key] for key in ("format", "settings", "files")}
+    for manifest, cause in [
+        (older | {"step": 5}, "manifest.json says step 5"),
+        (stored | {"step": 5}, "manifest.json says step 5"),
+        (stored | {"files": {}}, "manifest.json is damaged"),
+    ]:
+        path.write_text(json.dumps(manifest))
+        assert cause in refusals(at_step_4, *ALONE)[0]
+
+
+def test_changed_data_is_refused_until_it_is_accepted(tmp_path):
+    path = write_queries(tmp_path / "queries.jsonl")
+    job = ["engine.ranks=2", "loss.name=retrieval", f"data.train={path}", "save_every=1"]
+    job += ["batch.microbatch=8"]
+    train(tmp_path, *job, "steps=1")
+    lines = path.read_text().splitlines(keepends=True)
+
+    path.write_text("".join(reversed(lines)))
+    messages = refusals(tmp_path, *job)
+    assert all(f"data.train ({path}) has changed since" in message for message in messages)
+    consent = messages[0].split()[-1]
+    assert "resuming from" in train(tmp_path, *job, consent, "steps=2")
+    assert "resuming from" in train(tmp_path, *job)
+
+    path.write_text("".join(lines[1:] + lines[2:3]))
+    assert "has changed since" in refusals(tmp_path, *job, consent)[0]
+    assert len(losses(tmp_path)) == 3
 
 
 def test_a_full_disk_on_one_rank_stops_all_and_spares_the_last_checkpoint(tmp_path):

@@ -10,6 +10,7 @@ model, in one `torch.distributed.checkpoint` for each kind.
 import os
 import pickle
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 from mpcl.train.config import Config
 from mpcl.train.data import TrainingBatches
 from mpcl.train.engines import Engine, adam
-from mpcl.train.errors import JobError
+from mpcl.train.errors import JobError, writing
 from mpcl.train.manifest import Manifest, damaged, read_manifest, write_manifest
 from mpcl.train.ranks import from_every_rank, together
 
@@ -157,19 +158,14 @@ def find_latest(config: Config) -> Manifest | None:
 
 
 def write_tensors(state: object, path: Path) -> None:
-    """`torch.save`, whose own error for a full disk names neither the file nor the cause."""
-    try:
+    with writing(path, RuntimeError):
         torch.save(state, path)
-    except RuntimeError as error:
-        raise OSError(f"cannot write {path}; is the disk full? {error}") from error
 
 
 def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with writing(path), ExitStack() as cleanup:  # a network's disk may only now prove full
+        cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _rank_state(saved: Manifest, rank: int) -> dict[str, Any]:

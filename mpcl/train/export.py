@@ -10,7 +10,7 @@ import safetensors.torch
 from mpcl.train.checkpoint import flush_to_disk
 from mpcl.train.config import Config
 from mpcl.train.data import Tokenizer
-from mpcl.train.errors import JobError
+from mpcl.train.errors import writing
 from mpcl.train.model import Model
 from mpcl.train.pretrained import POOLINGS, PretrainedTokenizer, build_tokenizer
 
@@ -28,7 +28,7 @@ def export_model(model: Model, tokenizer: Tokenizer, config: Config) -> Path:
     """Write `model.safetensors`, or for a pretrained encoder a Hugging Face folder, `encoder`."""
     path = Path(config.output) / ("encoder" if config.model.pretrained else "model.safetensors")
     partial = path.with_suffix(".partial")
-    try:
+    with writing(path, safetensors.SafetensorError):
         if config.model.pretrained:
             assert isinstance(tokenizer, PretrainedTokenizer)
             shutil.rmtree(partial, ignore_errors=True)
@@ -41,8 +41,6 @@ def export_model(model: Model, tokenizer: Tokenizer, config: Config) -> Path:
             partial.write_bytes(safetensors.torch.save(model.state_dict(), metadata))
             flush_to_disk(partial)
             partial.replace(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise JobError(f"cannot write {path}: {error}") from error
     return path
 
 
@@ -54,7 +52,8 @@ def _write_encoder(
     if backend := getattr(tokenizer.inner, "backend_tokenizer", None):
         backend.no_truncation()  # it remembers those of its last call
         backend.no_padding()
-    tokenizer.inner.save_pretrained(folder)
+    with writing(folder, Exception):  # which is all that the tokenizers library raises
+        tokenizer.inner.save_pretrained(folder)
     modules = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
     query, passage = config.data.query_prefix, config.data.passage_prefix
     files = {

@@ -119,6 +119,9 @@ class Job:
                 if saves:
                     self.checkpoints.save(step, self.digest)
                 if stops:
+                    with together():
+                        if self.metrics:
+                            self.metrics.close()
                     self.say(f"stopped on request after saving step {step}; run again to resume")
                     return STOPPED
             self.finish()
@@ -170,8 +173,9 @@ class Job:
                 f"the loss is {figures['loss']} at step {step}. Lower optimizer.lr, or keep the "
                 "loss's inputs by setting loss.options.dump_dir"
             )
-        if self.metrics:
-            self.metrics.log_step(step, figures)
+        with together():
+            if self.metrics:
+                self.metrics.log_step(step, figures)
         return stops
 
     def check_weights(self, step: int) -> None:
@@ -189,8 +193,9 @@ class Job:
         if self.data.has_evaluation:
             scores = evaluate(self.gather_model(), self.data, self.config, self.device)
             self.whole_model.cpu()
-            if self.metrics and scores:
-                self.metrics.log_evaluation(step, scores)
+            with together():
+                if self.metrics and scores:
+                    self.metrics.log_evaluation(step, scores)
 
     def finish(self) -> None:
         model = self.gather_model()

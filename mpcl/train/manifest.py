@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from mpcl.train.config import Config
-from mpcl.train.errors import JobError
+from mpcl.train.errors import JobError, writing
 from mpcl.train.ranks import from_every_rank, together
 
 FORMAT = 2
@@ -50,9 +50,9 @@ def write_manifest(folder: Path, step: int, config: Config, data: str | None) ->
     manifest = {"format": FORMAT, "step": step, "settings": _settings(config), "files": files}
     manifest["data"] = data
     manifest["sha256"] = _checksum(manifest)
-    with together():
+    with together(), writing(path := folder / "manifest.json"):
         if dist.get_rank() == 0:
-            (folder / "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
+            path.write_text(json.dumps(manifest, indent=1) + "\n")
 
 
 def read_manifest(folder: Path, config: Config) -> Manifest:

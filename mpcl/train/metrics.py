@@ -8,6 +8,8 @@ from statistics import fmean
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from mpcl.train.errors import writing
+
 _RUNNING_STEPS = 20
 _SHOWN = ("loss", "rows_per_second")
 
@@ -15,9 +17,10 @@ _SHOWN = ("loss", "rows_per_second")
 class Metrics:
     def __init__(self, output: Path, done: int, steps: int) -> None:
         first_step = done + 1 if done else 0  # step 0 is the evaluation before training
-        self.path = output / "metrics.jsonl"
+        self.path, self.events = output / "metrics.jsonl", output / "tensorboard"
         _drop_lines_from(self.path, first_step)
-        self.board = SummaryWriter(str(output / "tensorboard"), purge_step=first_step)
+        with writing(self.events):
+            self.board = SummaryWriter(str(self.events), purge_step=first_step)
         self.bar = tqdm(
             total=steps, initial=done, unit="step", mininterval=1, disable=done == steps
         )
@@ -42,13 +45,15 @@ class Metrics:
 
     def close(self) -> None:
         self.bar.close()
-        self.board.close()
+        with writing(self.events):
+            self.board.close()
 
     def _write(self, step: int, split: str, figures: dict[str, float]) -> None:
-        with self.path.open("a") as file:
+        with writing(self.path), self.path.open("a") as file:
             file.write(json.dumps({"step": step, "split": split} | figures) + "\n")
-        for name, value in figures.items():
-            self.board.add_scalar(f"{split}/{name}", value, step)
+        with writing(self.events):
+            for name, value in figures.items():
+                self.board.add_scalar(f"{split}/{name}", value, step)
 
 
 def read_metrics(output: Path, split: str) -> list[dict[str, float]]:

@@ -10,6 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 from mpcl.train.config import Config
 from mpcl.train.data import Dataset
+from mpcl.train.errors import writing
 from mpcl.train.evaluate import embed_batches, nearest_keys
 from mpcl.train.metrics import read_metrics
 from mpcl.train.model import Model
@@ -27,8 +28,9 @@ def draw_report(model: Model, data: Dataset, config: Config, device: torch.devic
     _draw_curves(panels[0, 0], output)
     if has_examples:
         _draw_examples(panels[1, 0], model, data, config.batch.microbatch, device)
-    figure.savefig(output / "report.png", dpi=100)
-    return output / "report.png"
+    with writing(path := output / "report.png"):
+        figure.savefig(path, dpi=100)
+    return path
 
 
 def _draw_curves(panel: SubFigure, output: Path) -> None:

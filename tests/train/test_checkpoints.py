@@ -1,6 +1,8 @@
 """A killed job resumes to the weights of one that was never interrupted."""
 
+import builtins
 import hashlib
+import io
 import json
 import math
 import os
@@ -20,7 +22,7 @@ from mpcl.train.export import load_model
 from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
 from tests.harness.compare import assert_equal
-from tests.harness.ranks import rank_outcomes
+from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.train.jobs import (
     ENGINES,
     SHARDED,
@@ -320,6 +322,51 @@ def test_a_full_disk_on_one_rank_stops_all_and_spares_the_last_checkpoint(tmp_pa
     for message in refusals(tmp_path, *overrides, prepare=fill_the_disk):
         assert "on rank 3: cannot write" in message and "rank-3.pt; is the disk full?" in message
     assert folders(tmp_path) == ["step-00000002", "step-00000004.partial"]
+
+
+def test_a_full_disk_at_any_file_is_named_on_every_rank(tmp_path):
+    job = [TINY, "engine.name=zero", "engine.ranks=2", "batch.microbatch=8", "save_every=1"]
+    job += ["data.eval=emoji:eval", "data.eval_records=8", "model.image.depth=0"]
+    # The file, which of its openings finds the disk full, and what the message names.
+    cases = [
+        ("metrics.jsonl", 1, "metrics.jsonl"),
+        ("metrics.jsonl", 2, "metrics.jsonl"),  # an evaluation's line
+        ("tfevents", 1, "tensorboard"),
+        ("tfevents", 4, "tensorboard"),
+        ("distcp", 1, "step-00000002.partial/weight"),
+        (".metadata", 1, "step-00000002.partial/weight"),
+        ("manifest.json", 1, "step-00000002.partial/manifest.json"),
+        ("model.partial", 1, "model.safetensors"),
+        ("report.png", 1, "report.png"),
+    ]
+
+    def run_all(rank):
+        victim, left = "", 0
+
+        def open_on_a_full_disk(path, mode="r", *args, real=open, **options):
+            nonlocal left
+            file = real(path, mode, *args, **options)
+            if victim and victim in str(path) and mode in ("a", "ab", "w", "wb", "w+b"):
+                left -= 1
+                if left <= 0:
+                    with real("/dev/full", "wb") as full:
+                        os.dup2(full.fileno(), file.fileno())
+            return file
+
+        if rank == 0:
+            builtins.open = io.open = open_on_a_full_disk
+        results = [run_command(rank, [*job, f"output={tmp_path}", "steps=1"])]
+        for victim, left, _ in cases:  # noqa: B007
+            results.append(run_command(rank, [*job, f"output={tmp_path}", "steps=2"]))
+        victim = ""
+        return [*results, run_command(rank, [*job, f"output={tmp_path}", "steps=2"])]
+
+    for first, *failed, last in run_ranks(2, run_all):
+        assert first[0] == last[0] == 0
+        for (status, printed), (*_, name) in zip(failed, cases, strict=True):
+            assert status == 1 and f"{name}; is the disk full?" in printed, (name, printed)
+    assert folders(tmp_path) == ["step-00000001", "step-00000002"]
+    assert len(losses(tmp_path)) == 2
 
 
 STORED = Path(__file__).with_name("stored")

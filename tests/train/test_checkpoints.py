@@ -391,8 +391,9 @@ def test_format_1_says_when_it_is_damaged_or_in_another_layout(tmp_path):
     assert "stage-0.pt is damaged" in refusals(tmp_path, "engine.name=megatron", **job)[0]
 
 
-def test_a_checkpoint_of_format_2_still_resumes(tmp_path):
-    shutil.copytree(STORED / "format-2", tmp_path / "checkpoints")
+@pytest.mark.parametrize("sample", ["format-2", "format-2-with-digests"])
+def test_a_checkpoint_of_format_2_still_resumes(tmp_path, sample):
+    shutil.copytree(STORED / sample, tmp_path / "checkpoints")
     assert "resuming from" in train(tmp_path, "engine.name=zero", config=STORED / "job.yaml")
     assert_equal(losses(tmp_path), json.loads((STORED / "losses.json").read_text())["zero"], 1e-4)
 

@@ -72,6 +72,8 @@ def fit_to_job(config: Config, width: int = 0) -> dict[str, Any]:
             problems.append(f"{key} is unknown to DeepSpeed; did you mean {match!r}?")
     if problems:
         raise JobError("\n".join(f"engine.deepspeed.{problem}" for problem in problems))
+    # It only reorders the shards, but DeepSpeed then gives and takes the wrong weights' state.
+    file.get("zero_optimization", {}).pop("round_robin_gradients", None)
     # Published files copy fp16's loss scaling into bf16, which has none.
     unused = ("loss_scale", "initial_scale_power", "hysteresis")
     bf16 = {key: x for key, x in file.get("bf16", {}).items() if not any(y in key for y in unused)}

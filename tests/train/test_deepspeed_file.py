@@ -46,9 +46,10 @@ def job(tmp_path, file, engine="zero"):
 
 
 def test_a_file_of_autos_trains_to_the_plain_jobs_weights(tmp_path):
-    zero = {"stage": 2, "reduce_bucket_size": "auto", **OFFLOAD}
+    zero = {"stage": 2, "reduce_bucket_size": "auto", "round_robin_gradients": True, **OFFLOAD}
     overrides = job(tmp_path, {"zero_optimization": zero, "gradient_accumulation_steps": 1})
-    train(tmp_path, *overrides)
+    train(tmp_path, *overrides, "save_every=2", "steps=2")
+    assert "resuming from" in train(tmp_path, *overrides)
     values, errors = step_errors(tmp_path, [])
     assert_equal(losses(tmp_path), values, 1e-5, "losses")
     assert max(errors.values()) < STEP_TOLERANCE, errors
@@ -58,6 +59,7 @@ def test_a_file_of_autos_trains_to_the_plain_jobs_weights(tmp_path):
 def test_a_files_scheduler_is_followed_and_resumed(tmp_path, monkeypatch, engine, zero):
     overrides = job(tmp_path, {"zero_optimization": zero, "scheduler": DECAY}, engine)
     overrides += ["steps=6", "save_every=4", "optimizer.warmup_steps=3", "batch.microbatch=4"]
+    overrides += ["model.image.depth=1", "model.text.depth=0"]
     assert "the rate follows the file's WarmupDecayLR" in train(tmp_path, *overrides)
     whole = weights(tmp_path)
     shutil.rmtree(tmp_path / "checkpoints/step-00000006")

@@ -8,12 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 import mpcl
-from mpcl.comm import GroupLike
 from mpcl.losses.recall import recall_by_id
-from mpcl.train.batches import to_device
 from mpcl.train.config import Config
 from mpcl.train.data import Batch, Dataset
-from mpcl.train.model import Model
+from mpcl.train.model import Model, to_device
 from mpcl.train.ranks import together
 
 _QUERIES_AT_ONCE = 1024
@@ -40,13 +38,15 @@ def evaluate(model: Model, data: Dataset, config: Config, device: torch.device) 
     if config.task == "retrieval":
         queries = held["query"][:, 0], held["query_ids"]
         passages = held["passage"].flatten(0, 1), held["passage_ids"].flatten()
-        return recall(queries, passages, held["passage_ids"][:, 0], world)
-    images, texts = ((held[name][:, 0], held[f"{name}_ids"]) for name in ("image", "text"))
-    directions = {
-        "text_to_image": recall(texts, images, held["image_ids"], world),
-        "image_to_text": recall(images, texts, held["text_ids"], world),
-    }
-    return {f"{way}_{k}": v for way, scores in directions.items() for k, v in scores.items()}
+        searches = {"": (queries, passages, held["passage_ids"][:, 0])}
+    else:
+        images, texts = ((held[name][:, 0], held[f"{name}_ids"]) for name in ("image", "text"))
+        searches = {
+            "text_to_image_": (texts, images, held["image_ids"]),
+            "image_to_text_": (images, texts, held["text_ids"]),
+        }
+    found = {way: recall_by_id(*search, group=world) for way, search in searches.items()}
+    return {f"{way}recall@{k}": x for way, shares in found.items() for k, x in shares.items()}
 
 
 @torch.no_grad()
@@ -63,17 +63,6 @@ def embed_batches(
         for key, value in found.items():
             columns.setdefault(key, []).append(value[valid])
     return {key: torch.cat(values) for key, values in columns.items()}
-
-
-def recall(
-    queries: tuple[Tensor, Tensor],
-    keys: tuple[Tensor, Tensor],
-    answer_ids: Tensor,
-    group: GroupLike = "local",
-) -> dict[str, float]:
-    """`recall_by_id`, under the names that are logged."""
-    shares = recall_by_id(queries, keys, answer_ids, group=group)
-    return {f"recall@{k}": share for k, share in shares.items()}
 
 
 def nearest_keys(queries: Tensor, keys: Tensor, count: int) -> Tensor:

@@ -13,7 +13,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from mpcl.comm import all_sum, gather_objects, resolve
 from mpcl.train import apex
-from mpcl.train.batches import to_device
 from mpcl.train.checkpoint import Checkpoints, find_latest
 from mpcl.train.config import Config
 from mpcl.train.data import Batch, Dataset, TrainingBatches, split_batch
@@ -25,7 +24,7 @@ from mpcl.train.layout import describe
 from mpcl.train.loss import build_loss, label_columns
 from mpcl.train.manifest import Manifest, check_data
 from mpcl.train.metrics import Metrics, read_metrics
-from mpcl.train.model import Model
+from mpcl.train.model import Model, to_device
 from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
 from mpcl.train.pretrained import build_tokenizer, own_pooling
 from mpcl.train.ranks import from_every_rank, joined, together

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from mpcl.integrations.head import capped_scale, normalized
 from mpcl.integrations.packing import TowerPacking
 from mpcl.train import apex
-from mpcl.train.batches import with_prefix
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
 from mpcl.train.pretrained import PretrainedTower
@@ -67,7 +67,7 @@ class Model(nn.Module):
                 for (name, _), x in parts
             ]
         else:
-            views = _split(inputs)[chosen]
+            views = [x for prefix in _TOWER_OF_PREFIX for x in _views_of(inputs, prefix)][chosen]
         views = [View(name, self.towers[name](values, mask), mask) for name, values, mask in views]
         if self.head is not None:
             return self.head([view.values for view in views], chosen)
@@ -83,8 +83,8 @@ class Model(nn.Module):
     def embed(self, batch: Batch) -> dict[str, Tensor]:
         """Unit-length features for each of the prefixes image, text, query and passage."""
         features = {}
-        for prefix, name in _TOWER_OF_PREFIX.items():
-            for _, values, mask in _views_of(name, with_prefix(batch, prefix)):
+        for prefix in _TOWER_OF_PREFIX:
+            for name, values, mask in _views_of(batch, prefix):
                 features[prefix] = F.normalize(self.towers[name](values, mask), dim=-1)
         return features
 
@@ -140,15 +140,14 @@ class PrototypeHead(nn.Module):
         }
 
 
-def _split(batch: Batch) -> list[View]:
-    return [
-        view
-        for prefix, name in _TOWER_OF_PREFIX.items()
-        for view in _views_of(name, with_prefix(batch, prefix))
-    ]
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Copies from pinned memory are only queued, so the host runs on."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
-def _views_of(tower: str, inputs: Batch) -> list[View]:
+def _views_of(batch: Batch, prefix: str) -> list[View]:
+    tower, start = _TOWER_OF_PREFIX[prefix], f"{prefix}_"
+    inputs = {key.removeprefix(start): batch[key] for key in batch if key.startswith(start)}
     if "tokens" in inputs:  # each query's passages become consecutive rows
         return [View(tower, inputs["tokens"].flatten(0, -2), inputs["mask"].flatten(0, -2))]
     if "crops" in inputs:  # crop by crop, as SwAV takes them
@@ -157,7 +156,7 @@ def _views_of(tower: str, inputs: Batch) -> list[View]:
 
 
 def hidden_shapes(config: Config) -> list[tuple[str, tuple[int, int, int]]]:
-    """The tower and the [sequences, tokens, width] of each view, in the order of `_split`."""
+    """The tower and the [sequences, tokens, width] of each view, in the order of `forward`."""
     data, patch = config.data, config.model.image.patch_size
     views = {
         "image_text": [

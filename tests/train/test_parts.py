@@ -8,17 +8,16 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from mpcl.losses.recall import recall_by_id
 from mpcl.train import apex
-from mpcl.train.batches import to_device, with_prefix
 from mpcl.train.config import EngineConfig
 from mpcl.train.config_file import load_config
 from mpcl.train.data import DataError, Dataset, TrainingBatches
 from mpcl.train.errors import JobError
-from mpcl.train.evaluate import recall
 from mpcl.train.export import load_model
 from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
-from mpcl.train.model import ScaleHead
+from mpcl.train.model import ScaleHead, to_device
 from mpcl.train.ranks import choose_device
 from tests.harness.ranks import run_ranks
 from tests.train.jobs import ENGINES, TINY, losses, refusals, run_command, train
@@ -28,8 +27,8 @@ def test_recall_counts_repeated_rows_once_and_accepts_any_answer():
     keys = torch.eye(3)[[0, 0, 1, 2]], torch.tensor([7, 7, -3, 5])
     # Query 1 has two answers and finds the second. Query 2 finds its one, and query 3 does not.
     queries = torch.eye(3)[[1, 0, 1, 0]], torch.tensor([1, 2, 1, 3])
-    scores = recall(queries, keys, answer_ids=torch.tensor([7, 7, -3, 5]))
-    assert scores == {"recall@1": 2 / 3, "recall@5": 1, "recall@10": 1}
+    scores = recall_by_id(queries, keys, torch.tensor([7, 7, -3, 5]), group="local")
+    assert scores == {1: 2 / 3, 5: 1, 10: 1}
 
 
 def test_the_logged_recall_is_that_of_the_exported_model(tmp_path):
@@ -113,11 +112,10 @@ def test_the_launcher_must_start_the_configs_ranks():
         assert status == 1 and "engine.ranks is 4, but the launcher started 2" in printed
 
 
-def test_nested_batches_move_and_split_by_prefix():
+def test_nested_batches_move():
     batch = {"image_crops": {"0": torch.ones(1)}, "text_tokens": torch.ones(1), "captions": ["a"]}
     moved = to_device(batch, torch.device("meta"))
     assert moved["image_crops"]["0"].is_meta and moved["captions"] == ["a"]
-    assert list(with_prefix(moved, "text")) == ["tokens"]
 
 
 def test_gpus_are_used_only_if_every_rank_gets_one(monkeypatch):

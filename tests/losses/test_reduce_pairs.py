@@ -114,10 +114,9 @@ def test_dicts_of_any_dtype_and_shape_with_dropped_rows():
 
 
 def test_the_losses_in_the_docs():
-    written = {}
-    for block in blocks("docs/losses.md"):
-        if block.marker == "tested in tests/losses/test_reduce_pairs.py":
-            exec(block.code, written)
+    written = {"__name__": "own_loss"}
+    for block in blocks("docs/own-loss.md"):
+        exec(block.code, written)
 
     def dense(name, queries, passages, logit_scale, passage_ids=None, weights=None):
         dots, each = queries @ passages.T, torch.arange(len(queries))

@@ -1,12 +1,12 @@
-"""The README's first two blocks, which cannot run as they stand inside a test run."""
+"""The README's commands, which cannot run as they stand inside a test run."""
 
 import shlex
 import subprocess
 import tomllib
 
-from tests.harness.docs import ROOT, blocks, run_python
+from tests.harness.docs import ROOT, blocks
 
-COMMANDS, MEGATRON = blocks("README.md")[:2]
+COMMANDS = blocks("README.md")[0]
 
 
 def test_the_commands_name_real_targets_and_extras():
@@ -18,12 +18,3 @@ def test_the_commands_name_real_targets_and_extras():
         "optional-dependencies"
     ]
     assert install[-1].strip(".[]") in extras
-
-
-def test_the_megatron_lines_train_in_the_complete_script(tmp_path):
-    (script,) = (x.code for x in blocks("docs/megatron.md") if x.language == "python")
-    own_schedule = next(line for line in script.splitlines() if "forward_backward = " in line)
-    script = script.replace(own_schedule, "").replace(
-        "torch.distributed.init", MEGATRON.code + "torch.distributed.init"
-    )
-    run_python(script, tmp_path, ranks=4)

@@ -51,7 +51,7 @@ LAYOUTS = [
         Layout(f"ZeRO {stage}, {name}", 2, 1e-5, partial(train_zero, stage, take_step, split))
         for name, take_step, split in (
             ("one pass", one_pass, [[6], [3]]),
-            ("two passes, uneven chunks", two_passes, [[2, 3, 1], [4]]),
+            ("two passes, uneven microbatches", two_passes, [[2, 3, 1], [4]]),
         )
         for stage in range(4)
     ),

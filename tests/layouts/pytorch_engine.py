@@ -47,10 +47,12 @@ def row(name, wrap, split, **options):
 LAYOUTS = [
     row("One process, two passes", lambda model: model, [[3, 0, 1, 5]]),
     row("DDP, one pass", DistributedDataParallel, [[4], [0], [5]], two_passes=False),
-    row("DDP, two passes, uneven chunks", DistributedDataParallel, [[2, 3, 1], [0], [4, 1]]),
-    row("FSDP2, two passes, uneven chunks", lambda model: sharded(model, 2), [[4], [2, 3, 1]]),
+    row("DDP, two passes, uneven microbatches", DistributedDataParallel, [[2, 3, 1], [0], [4, 1]]),
     row(
-        "FSDP2 on a 2×2 mesh, two passes, uneven chunks",
+        "FSDP2, two passes, uneven microbatches", lambda model: sharded(model, 2), [[4], [2, 3, 1]]
+    ),
+    row(
+        "FSDP2 on a 2×2 mesh, two passes, uneven microbatches",
         lambda model: sharded(model, 2, 2),
         [[2, 1], [3], [0], [2, 2]],
     ),

@@ -21,8 +21,8 @@ ROWS = {
 }
 # One row of each adapter runs the losses over `reduce_pairs` too.
 WITH_FORMULAS = (
-    "DDP, two passes, uneven chunks",
-    "ZeRO 3, two passes, uneven chunks",
+    "DDP, two passes, uneven microbatches",
+    "ZeRO 3, two passes, uneven microbatches",
     "Pipeline of 2 stages × DP2, ZeRO 1",
     "PP2×DP2",
 )

@@ -44,21 +44,20 @@ def own_blocks(page):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
-    (command,) = own_blocks("docs/demo.md")
+    command, _, use_weights = own_blocks("docs/training.md")
     printed = run("bash", "-ec", command, cwd=tmp_path)
     assert "4 = 2 pipeline × 2 data-parallel" in printed and "device   the CPU" in printed
     scores = read_metrics(tmp_path / "runs/demo", "eval")[-1]
     assert min(scores["text_to_image_recall@1"], scores["image_to_text_recall@1"]) >= 0.22
     assert (tmp_path / "runs/demo/report.png").read_bytes().startswith(b"\x89PNG")
 
-    _, use_weights = own_blocks("docs/training.md")
     no_engines = "import sys; sys.modules.update(megatron=None, deepspeed=None)\n"
     run(sys.executable, "-c", no_engines + use_weights, cwd=tmp_path)
 
 
 @pytest.mark.slow
 def test_one_process_needs_no_launcher(tmp_path):
-    command, _ = own_blocks("docs/training.md")
+    _, command, _ = own_blocks("docs/training.md")
     run("bash", "-ec", command, cwd=ROOT, TMPDIR=tmp_path)
     assert len(losses(tmp_path / "swav")) == 4
 

@@ -334,7 +334,7 @@ def test_the_cases_hold_every_loss_and_the_manual_those_that_run_batch_by_batch(
     shipped = {x for x in shipped if inspect.isclass(x) and issubclass(x, nn.Module)}
     made = [(case, case.make(encoders[case.kind])) for case in THEIRS]
     assert shipped <= {type(x) for _, loss in made for x in loss.modules()}
-    manual = Path(__file__).parents[2].joinpath("docs/trainers.md").read_text()
+    manual = Path(__file__).parents[2].joinpath("docs/hugging-face.md").read_text()
     assert all(f"`{type(loss).__name__}`" in manual for case, loss in made if case.obstacle)
 
 

@@ -14,7 +14,7 @@ from tests.harness.docs import ROOT, blocks, free_port
 SHARE = r"\b0\.\d+"
 COMMANDS = [
     (command.code, printed.code.strip())
-    for page in ("docs/megatron.md", "docs/evaluation.md", "docs/multimodal.md")
+    for page in ("docs/megatron.md", "docs/multimodal.md")
     for command, printed in itertools.pairwise(blocks(page))
     if command.marker == "tested in tests/examples/test_commands.py"
 ]

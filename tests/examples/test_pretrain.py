@@ -187,7 +187,7 @@ def test_a_nan_that_does_not_repeat_makes_megatron_rerun_the_step(own_options, t
 def test_the_diffs_in_the_docs_make_a_language_model_an_embedder_and_log_its_recall(tmp_path):
     stock = Path(__file__).with_name("stock_gpt.py")
     text = stock.read_text()
-    pages = ("docs/megatron.md", "docs/evaluation.md")
+    pages = ("docs/megatron.md", "docs/multimodal.md")
     diffs = [block.code for page in pages for block in blocks(page) if block.language == "diff"]
     for hunk in "@@\n".join(diffs).split("@@\n"):
         lines = hunk.splitlines(keepends=True)

@@ -221,5 +221,5 @@ def test_the_head_finds_the_padding_or_the_model_is_refused():
 
 
 def test_the_guides_script(tmp_path):
-    (script,) = blocks("docs/vision-language.md")
+    (script,) = (x for x in blocks("docs/multimodal.md") if "MimoModel" in x.code)
     run_python(script.code, tmp_path, ranks=3)

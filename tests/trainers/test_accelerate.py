@@ -2,6 +2,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 
+import mpcl
 from mpcl.integrations.accelerate import cached_backward
 from mpcl.integrations.transformers.sharding import shardable
 from tests.harness.compare import assert_equal
@@ -76,5 +77,21 @@ def test_a_model_that_was_not_prepared_is_refused():
     def work(_):
         with pytest.raises(ValueError, match=r"model that accelerator.prepare returned"):
             cached_backward(Accelerator(cpu=True), two_towers("clip"), LOSSES["clip"](), [{}])
+
+    DDP.run(work)
+
+
+def test_accumulation_averages_the_gradient_of_the_losses_own_parameter():
+    def work(_):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, scale = (
+            accelerator.prepare(torch.nn.Linear(2, 2)),
+            torch.nn.Parameter(torch.ones(())),
+        )
+        loss = mpcl.whole_batch(lambda x: scale + x.sum(), gather=True)
+        for _ in range(2):
+            with accelerator.accumulate(model):
+                cached_backward(accelerator, model, loss, [torch.ones(3, 2)])
+        assert scale.grad == 1 and (model.module.bias.grad == 6).all()
 
     DDP.run(work)

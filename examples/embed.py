@@ -1,7 +1,12 @@
 """Embeds new texts and images with a checkpoint of pretrain_embedding.py or pretrain_siglip.py.
 
 The checkpoint gives the model's settings. Megatron-LM's arguments choose the layout and the
-precision, which need not be those of training. See docs/evaluation.md.
+precision, which need not be those of training. See docs/multimodal.md.
+
+The features are normalised and in float32, and texts are cut to the length of training. Row n is
+line n, even if that line is empty. A folder is read in the order of its names, and a file beside
+the output names each row's image. Each rank holds the whole model unless Megatron's arguments split
+it. --bf16, --micro-batch-size and --ckpt-step work as in training.
 """
 
 import dataclasses

@@ -3,6 +3,9 @@
 It takes Megatron-LM's arguments, which size both towers. --seq-length counts an image's patches
 and a text's tokens together. --caption-weight adds a captioning loss, as in CoCa and SigLIP 2.
 See docs/megatron.md.
+
+The log's `caption` is --caption-weight times the mean loss of a token, and `loss` includes it. The
+captions' decoder is in a checkpoint only if that flag was set.
 """
 
 import common

@@ -26,11 +26,22 @@ def all_gather(x: None, group: GroupLike = ..., *, dim: int = ..., grad: str = .
 def all_gather(
     x: Tensor | None, group: GroupLike = None, *, dim: int = 0, grad: str = "sum"
 ) -> Tensor | None:
-    """Concatenate every rank's `x` along `dim`, in which their sizes may differ.
+    """Concatenate every rank's tensor, with a gradient. The ranks' sizes may differ.
 
-    `grad="sum"` is the true adjoint, and communicates in backward. `"local"` keeps only this
-    rank's slice of the gradient, and `"none"` detaches. A 0-dim tensor counts as one element.
-    If every rank passes None, the result is None.
+    Every rank of the group calls it. Under `grad="sum"` every rank must also run backward through
+    the result, because that backward communicates. It waits up to 600 seconds for the other ranks.
+
+    Args:
+        x: A tensor of any shape, which may differ between ranks only along `dim`. A tensor without
+            dimensions counts as one element. If every rank passes `None`, the result is `None`.
+        group: The ranks, as in the [common options][mpcl.losses.common.base.Options].
+        dim: The dimension along which the tensors are joined.
+        grad: `"sum"` gives `x` the sum of all ranks' gradients for it, which is the true adjoint.
+            `"local"` keeps only this rank's gradient for it, and `"none"` detaches the result.
+
+    Examples:
+        >>> mpcl.all_gather(torch.ones(2, 8)).shape  # on two ranks, [4, 8]
+        torch.Size([2, 8])
     """
     with Opening("all_gather", resolve(group)) as opening:
         if grad not in _GRAD_MODES:
@@ -55,9 +66,19 @@ def all_gather(
 
 @never_compiled
 def neighbour_exchange(x: Tensor, group: GroupLike = None, *, shift: int = 1) -> Tensor:
-    """Send `x` to group rank r + shift, and return what rank r - shift sent.
+    """Send `x` to rank r + shift of the group, and return what rank r - shift sent.
 
-    The first dimension may differ between ranks. Backward sends the gradient the other way.
+    The ranks form a ring. Every rank calls it, and waits up to 600 seconds for the others. Backward
+    sends the gradient the other way, so every rank must run that too.
+
+    Args:
+        x: A tensor `[rows, ...]`. Ranks may differ in their rows.
+        group: The ranks, as in the [common options][mpcl.losses.common.base.Options].
+        shift: How many places along the ring `x` travels.
+
+    Examples:
+        >>> mpcl.neighbour_exchange(torch.tensor([1.0, 2.0]))  # one rank is its own neighbour
+        tensor([1., 2.])
     """
     return _shift(resolve(group), "neighbour_exchange", {"x": x}, [shift])[0]
 
@@ -66,7 +87,20 @@ def neighbour_exchange(x: Tensor, group: GroupLike = None, *, shift: int = 1) ->
 def neighbour_exchange_bidir(
     to_left: Tensor, to_right: Tensor, group: GroupLike = None
 ) -> tuple[Tensor, Tensor]:
-    """Send to group ranks r - 1 and r + 1 at once, and return `(from_right, from_left)`."""
+    """Send to both neighbours in the group's ring at once, and return `(from_right, from_left)`.
+
+    Every rank calls it, and waits up to 600 seconds for the others. Backward sends the gradients
+    the other way, so every rank must run that too.
+
+    Args:
+        to_left: A tensor `[rows, ...]` for rank r - 1. Ranks may differ in their rows.
+        to_right: A tensor `[rows, ...]` for rank r + 1.
+        group: The ranks, as in the [common options][mpcl.losses.common.base.Options].
+
+    Examples:
+        >>> mpcl.neighbour_exchange_bidir(torch.zeros(1), torch.ones(1))  # on one rank
+        (tensor([0.]), tensor([1.]))
+    """
     tensors = {"to_left": to_left, "to_right": to_right}
     from_right, from_left = _shift(resolve(group), "neighbour_exchange_bidir", tensors, [-1, 1])
     return from_right, from_left
@@ -80,16 +114,19 @@ def global_mean(
     *,
     dim: int | Sequence[int] | None = None,
 ) -> Tensor:
-    """The mean of all ranks' values, on every rank, in float32 or better; 0 if there are none.
+    """The mean of all ranks' values, on every rank, in float32 or better. It is 0 without values.
 
     With W ranks each value gets W times its gradient, so that an engine which averages over the
     ranks has the true one. Backward communicates, so every rank must run it.
 
     Args:
-        dim: the dimensions to reduce, by default all. The ranks may differ only in those.
+        values: A tensor of any shape. Ranks may differ only in the dimensions that are reduced.
+        group: The ranks, as in the [common options][mpcl.losses.common.base.Options].
+        timeout: How many seconds to wait for the other ranks.
+        dim: The dimensions to reduce, by default all. `dim=0` gives the mean of all ranks' rows.
 
-    Example:
-        >>> global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
+    Examples:
+        >>> mpcl.global_mean(torch.tensor([[1.0, 2.0], [3.0, 6.0]]), dim=0)
         tensor([2., 4.])
     """
     with Opening("global_mean", resolve(group)) as opening:

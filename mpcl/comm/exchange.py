@@ -1,4 +1,8 @@
-"""How the ranks see each other's rows: the choice, the two ways that gather, and the walk."""
+"""How the ranks see each other's rows: the choice, the two ways that gather, and the walk.
+
+On a GPU every exchange adds a workspace: up to 128 MiB for the logits' gradient, a float16 copy of
+the visit's bfloat16 features, and a float32 product for up to 65,536 of them.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

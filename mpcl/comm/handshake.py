@@ -3,6 +3,8 @@
 A call opens with a message of a fixed size. What the ranks must agree on travels in it as a digest.
 Only when the digests differ, or a rank reports a problem, do the texts travel too. A rank that
 fails later still takes its part in the call's collectives, and its error is shared after them.
+
+Outside a step, an error in the last multiplication of a built-in loss's backward stays on its rank.
 """
 
 import builtins

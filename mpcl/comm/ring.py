@@ -1,4 +1,9 @@
-"""The exchange that passes blocks from neighbour to neighbour, by `ring_plan`."""
+"""The exchange that passes blocks from neighbour to neighbour, by `ring_plan`.
+
+"bidir" cuts each block in half and sends the halves round in opposite directions, which loads both
+directions of every link equally. To save launches, a visit collects blocks up to 48 MiB, or 1 MiB
+on a CPU, and computes on them at once.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate

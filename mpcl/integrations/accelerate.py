@@ -30,11 +30,22 @@ def cached_backward(
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
-    """Stands for the forward, the loss and `accelerator.backward`, and returns the loss.
+    """Take the place of the forward, the loss and `accelerator.backward`, for the whole batch.
 
-    `model` is what `accelerator.prepare` returned. The other arguments are those of
-    `mpcl.cached_backward`. Under `accelerator.accumulate` calls are averaged, each with negatives
-    of its own.
+    Under `accelerator.accumulate` the calls are averaged, and each has negatives of its own. The
+    other arguments, and the result, are those of [`mpcl.cached_backward`][].
+
+    Args:
+        accelerator: Your `Accelerator`.
+        model: The model that `accelerator.prepare` returned. Any other is refused.
+
+    Examples:
+        ```python
+        model, optimizer = accelerator.prepare(model, optimizer)
+        microbatches = zip(images.split(16), texts.split(16))
+        value = cached_backward(accelerator, model, mpcl.ClipLoss(), microbatches)
+        optimizer.step()
+        ```
     """
     weight = 1 / accelerator.gradient_accumulation_steps
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}

@@ -29,14 +29,21 @@ _Outputs = Tensor | Sequence[Tensor]
 def cached(
     func: Callable[..., _Outputs], *, replay_tolerance: ReplayTolerance = "auto"
 ) -> Callable[..., tuple[Any, ...]]:
-    """Make a model call return `(*reps, closure)`: its outputs as leaves without a graph.
+    """Make a model call return `(*reps, closure)`: its outputs without a graph, and their replay.
 
     After the loss's backward, `closure(reps)` runs the call again, with the same random state and
-    autocast, and backpropagates the leaves' gradients. The state of a module that is `func` or
-    one of its arguments advances once.
+    autocast, and backpropagates the outputs' gradients. As in GradCache, each closure synchronises
+    DDP unless you call it under `no_sync`. The state of a module that is `func`, or one of its
+    arguments, advances only once.
 
-    Example:
-        >>> model = nn.Linear(3, 1)
+    Args:
+        func: A function or a module that returns a tensor of any shape, or several.
+        replay_tolerance: As in [`mpcl.cached_backward`][], but only the rank whose replay differs
+            raises the error.
+
+    Examples:
+        >>> from mpcl.integrations.gradcache import cached
+        >>> model = torch.nn.Linear(3, 1)
         >>> rep, closure = cached(model)(torch.ones(2, 3))
         >>> rep.sum().backward()
         >>> closure(rep)
@@ -116,17 +123,39 @@ def _named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 def cat_input_tensor(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Make each list of tensors among the arguments arrive concatenated along its first axis."""
+    """Make each list of tensors among a function's arguments arrive as one tensor.
+
+    Args:
+        func: The function, usually a loss. Each list of tensors `[rows, ...]` is concatenated along
+            its rows.
+
+    Examples:
+        >>> from mpcl.integrations.gradcache import cat_input_tensor
+        >>> microbatches = list(torch.eye(2).split(1))
+        >>> cat_input_tensor(mpcl.ClipLoss())(microbatches, microbatches, 1.0)
+        tensor(0.3133)
+    """
     return _converting(func, lambda x: torch.cat(x) if _are_tensors(x, list) else x)
 
 
 def gather_input_tensor(
     func: Callable[..., _Result], axis: int = 0, *, group: GroupLike = None
 ) -> Callable[..., _Result]:
-    """Make each tensor among the arguments arrive gathered along `axis`; a 0-dim one stays.
+    """Make each tensor among a function's arguments arrive gathered from all ranks.
 
-    Only this rank's part gets a gradient, so after DDP's mean the towers have 1/ranks of the true
-    one, as in GradCache. Ranks may hold different sizes along `axis`.
+    Only this rank's part gets a gradient. So after DDP's mean over W ranks the towers have 1/W of
+    the true gradient, as in GradCache.
+
+    Args:
+        func: The function, usually a loss for one process. Its tensors may have any shape, and one
+            without dimensions is not gathered.
+        axis: The dimension along which they are joined. Ranks may differ in its size.
+        group: The ranks, as in the [common options][mpcl.losses.common.base.Options].
+
+    Examples:
+        >>> from mpcl.integrations.gradcache import gather_input_tensor
+        >>> gather_input_tensor(len)(torch.ones(4, 8))  # on two ranks, 8
+        4
     """
 
     def gathered(x: Any) -> Any:

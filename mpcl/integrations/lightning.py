@@ -23,10 +23,22 @@ def cached_backward(
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
-    """Stands for the forward, the loss and `manual_backward` in `training_step`.
+    """Take the place of the forward, the loss and `manual_backward` in `training_step`.
 
-    Each chunk goes to the module's `forward`. The other arguments, and the result, are those of
-    `mpcl.cached_backward`. `on_after_backward` runs once, and `on_before_backward` does not.
+    The hook `on_after_backward` runs once, and `on_before_backward` does not run. The other
+    arguments, and the result, are those of [`mpcl.cached_backward`][].
+
+    Args:
+        lightning_module: Your module, whose `forward` gets each microbatch. It must use manual
+            optimisation, on one device or under DDP.
+
+    Examples:
+        ```python
+        def training_step(self, batch):
+            self.log("loss", cached_backward(self, self.loss, batch.split(16)))
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        ```
     """
     if getattr(lightning_module, "automatic_optimization", True):
         raise ValueError(

@@ -58,7 +58,23 @@ class _DropIn(Loss):
 
 
 class ClipLoss(_DropIn):
-    """`open_clip.loss.ClipLoss`. With `world_size=1` and no `group` it does not communicate."""
+    """A drop-in for `open_clip.loss.ClipLoss`, which gives the global loss and the true gradient.
+
+    It has no `get_logits` or `get_ground_truth`, since the matrix of logits never exists.
+
+    Args:
+        local_loss: It has no effect, as every rank gets the loss of all ranks.
+        gather_with_grad: It has no effect, as the gradient is always the true one.
+        cache_labels: It has no effect.
+        rank: It has no effect, as the rank is read from the group.
+        world_size: The number of ranks. With 1 and no `group`, the loss does not communicate.
+        group: The ranks that share a batch, by default all.
+
+    Examples:
+        >>> from mpcl.integrations.open_clip import ClipLoss
+        >>> ClipLoss()(torch.eye(2), torch.eye(2), 1.0, output_dict=True)
+        {'contrastive_loss': tensor(0.3133)}
+    """
 
     def __init__(
         self,
@@ -82,6 +98,15 @@ class ClipLoss(_DropIn):
         logit_bias: Tensor | None = None,
         output_dict: bool = False,
     ) -> Any:
+        """Return the loss of all ranks' pairs, as a scalar.
+
+        Args:
+            image_features: This rank's images, `[rows, width]`.
+            text_features: The text of each image, `[rows, width]`.
+            logit_scale: The multiplier of the dot products, as a number or a one-element tensor.
+            logit_bias: A one-element tensor. A softmax ignores it, so its gradient is zero.
+            output_dict: Whether to return `{"contrastive_loss": loss}` instead.
+        """
         value = self._value(image_features, text_features, logit_scale)
         if isinstance(logit_bias, Tensor):
             # A softmax ignores the bias, but DDP waits for its gradient.
@@ -90,10 +115,25 @@ class ClipLoss(_DropIn):
 
 
 class CoCaLoss(ClipLoss):
-    """`open_clip.loss.CoCaLoss`. Its caption terms are means over the real tokens of all ranks.
+    """A drop-in for `open_clip.loss.CoCaLoss`, with caption terms over all ranks' real tokens.
 
-    A model's own `caption_loss_ce` is a mean over one rank's tokens. On several ranks it therefore
-    needs the `labels` that the model was given, which say how many those were.
+    The original weighs each rank alike, however many tokens it has. On several ranks, a module that
+    you assign to `caption_loss` must be an `nn.CrossEntropyLoss` with no option but
+    `label_smoothing`. The other arguments are those of [`ClipLoss`][].
+
+    Args:
+        caption_loss_weight: The weight of the captions' cross-entropy.
+        clip_loss_weight: The weight of the contrastive term.
+        pad_id: The label of padding, which does not count, or `None`. A label of -100 never counts.
+        z_loss_weight: The weight of the mean square of the captions' logsumexp.
+        compute_dtype: With float32, half-precision logits are widened. With `None` or `"model"`
+            they stay as they are.
+
+    Examples:
+        >>> from mpcl.integrations.open_clip import CoCaLoss
+        >>> logits, labels = torch.zeros(2, 3, 8), torch.tensor([[5, 6, 7], [5, 0, 0]])
+        >>> CoCaLoss(1.0, 1.0)(torch.eye(2), torch.eye(2), logits, labels, 1.0)
+        (tensor(0.3133), tensor(2.0794))
     """
 
     def __init__(
@@ -140,6 +180,19 @@ class CoCaLoss(ClipLoss):
         caption_loss_ce: Tensor | None = None,
         caption_loss_z: Tensor | None = None,
     ) -> Any:
+        """Return the weighted contrastive loss and the weighted caption loss, as two scalars.
+
+        The features and the scale are those of [`ClipLoss`][].
+
+        Args:
+            logits: The captioner's logits, `[rows, tokens, vocabulary]`.
+            labels: The captions' tokens, `[rows, tokens]`.
+            output_dict: Whether to return a dict of the terms by name instead.
+            caption_loss_ce: The model's own cross-entropy as a scalar, in place of `logits`. It is
+                a mean over one rank's tokens, so on several ranks pass the `labels` that the model
+                got as well, which say how many those were.
+            caption_loss_z: The model's own z term as a scalar, beside `caption_loss_ce`.
+        """
         self._check_world_size()
         with Opening("CoCaLoss", self.peers(), image_features.device) as opening:
             weights = self.caption_loss_weight, self.clip_loss_weight, self.z_loss_weight
@@ -213,7 +266,16 @@ class CoCaLoss(ClipLoss):
 
 
 class DistillClipLoss(ClipLoss):
-    """`open_clip.loss.DistillClipLoss`. It has two results, so a step takes mpcl's own class."""
+    """A drop-in for `open_clip.loss.DistillClipLoss`, with the arguments of [`ClipLoss`][].
+
+    It has two results, so in a step use [`mpcl.DistillClipLoss`][] instead.
+
+    Examples:
+        >>> from mpcl.integrations.open_clip import DistillClipLoss
+        >>> x = torch.eye(2)
+        >>> DistillClipLoss()(x, x, 1.0, x, x, 100.0)
+        (tensor(0.3133), tensor(0.3133))
+    """
 
     def forward(  # type: ignore[override]
         self,
@@ -227,6 +289,17 @@ class DistillClipLoss(ClipLoss):
         dist_logit_bias: Tensor | None = None,
         output_dict: bool = False,
     ) -> Any:
+        """Return the contrastive loss and the distillation loss, as two scalars.
+
+        The student's arguments are those of [`ClipLoss`][].
+
+        Args:
+            dist_image_features: The teacher's images, `[rows, teacher's width]`.
+            dist_text_features: The teacher's texts, `[rows, teacher's width]`.
+            dist_logit_scale: The teacher's multiplier, as a number or a one-element tensor.
+            dist_logit_bias: The teacher's bias, a one-element tensor. A softmax ignores it.
+            output_dict: Whether to return a dict with `"contrastive_loss"` and `"distill_loss"`.
+        """
         student = image_features, text_features, logit_scale
         contrastive = super().forward(*student, logit_bias)
         loss = distill_clip.DistillClipLoss(contrastive_weight=0.0, group=self.options["group"])
@@ -237,7 +310,20 @@ class DistillClipLoss(ClipLoss):
 
 
 class SigLipLoss(_DropIn):
-    """`open_clip.loss.SigLipLoss`. With `world_size=1` and no `group` it does not communicate."""
+    """A drop-in for `open_clip.loss.SigLipLoss`, which gives the global loss and the true gradient.
+
+    The other arguments are those of [`ClipLoss`][].
+
+    Args:
+        dist_impl: How the ranks exchange their texts. `"bidir"` and `"shift"` pass them around a
+            ring, `"gather"` and `"reduce"` gather them, and `None` lets mpcl choose.
+        chunk_size: It has no effect, since the loss always works tile by tile.
+
+    Examples:
+        >>> from mpcl.integrations.open_clip import SigLipLoss
+        >>> SigLipLoss()(torch.eye(2), torch.eye(2), 10.0, -10.0)
+        tensor(0.6932)
+    """
 
     def __init__(
         self,
@@ -262,6 +348,13 @@ class SigLipLoss(_DropIn):
         logit_bias: Tensor | float | None,
         output_dict: bool = False,
     ) -> Any:
+        """Return the loss of all ranks' pairs, as a scalar.
+
+        The other arguments are those of [`ClipLoss`][].
+
+        Args:
+            logit_bias: A number or a one-element tensor, which is added to every logit, or `None`.
+        """
         bias = 0.0 if logit_bias is None else logit_bias
         value = self._value(image_features, text_features, logit_scale, bias)
         return {"contrastive_loss": value} if output_dict else value

@@ -10,14 +10,26 @@ from torch import Tensor
 
 
 class TowerPacking:
-    """Packs towers of any lengths, row counts and widths along the sequence dimension.
+    """Carries several towers in the one tensor that pipeline stages exchange.
 
-    Pass `seq_length` and `micro_batch_size` on to the schedule.
+    The towers may have any lengths, row counts and widths. Pass the packing's attributes
+    `seq_length` and `micro_batch_size` to the schedule.
 
     Args:
-        config: Megatron's config, for `hidden_size` and for how sequences are split over ranks.
-        shapes: each tower's `[sequence, rows, width]` in one microbatch. The sequence is the whole
+        config: Megatron's `TransformerConfig`, which gives the hidden size and says how sequences
+            are split over ranks.
+        shapes: Each tower's `[sequence, rows, width]` in one microbatch. The sequence is the whole
             one, before context or sequence parallelism splits it.
+
+    Examples:
+        >>> from megatron.core.transformer import TransformerConfig
+        >>> from mpcl.integrations.megatron import TowerPacking
+        >>> config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=1)
+        >>> packing = TowerPacking(config, [(5, 4, 16), (3, 4, 32)])
+        >>> packed = packing.pack(torch.randn(5, 4, 16), torch.randn(3, 4, 32))
+        >>> packed.shape
+        torch.Size([11, 4, 16])
+        >>> images, texts = packing.unpack(packed)
     """
 
     def __init__(self, config: Any, shapes: Sequence[Sequence[int]]) -> None:
@@ -35,7 +47,11 @@ class TowerPacking:
         self.micro_batch_size: int = shapes[0][1]
 
     def pack(self, *towers: Tensor) -> Tensor:
-        """One `[sequence, micro_batch_size, hidden_size]` tensor, from this rank's activations."""
+        """Return one tensor `[sequence, micro_batch_size, hidden_size]` for the next stage.
+
+        Args:
+            *towers: This rank's activations of each tower, `[sequence, rows, width]`.
+        """
         _check("the towers", [tuple(x.shape) for x in towers], self._shapes)
         parts = []
         for x, length in zip(towers, self._lengths, strict=True):
@@ -45,7 +61,12 @@ class TowerPacking:
         return torch.cat(parts)
 
     def unpack(self, packed: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The towers, from the tensor or the list of one that `set_input_tensor` was given."""
+        """Return each tower's activations, `[sequence, rows, width]`.
+
+        Args:
+            packed: What `set_input_tensor` was given: a tensor
+                `[sequence, micro_batch_size, hidden_size]`, or a list of one.
+        """
         packed = packed if isinstance(packed, Tensor) else packed[0]
         _check("the packed tensor", tuple(packed.shape), (sum(self._lengths), *self._position))
         return tuple(

@@ -19,27 +19,22 @@ from mpcl.validation import describe, number
 class ClipLoss(PairedLoss):
     """The softmax loss of CLIP over the global batch (Radford et al., 2021, arXiv:2103.00020).
 
-    With S = logit_scale * images @ texts.T, and P the 0/1 matrix of positives,
+    With `S = logit_scale * images @ texts.T`, and `P` the 0/1 matrix of positives,
 
         L = -[Σ P ∘ logsoftmax_rows(S) + Σ P ∘ logsoftmax_columns(S)] / (2 ΣP).
 
-    P is the diagonal, plus the pairs with an equal image id or an equal text id.
+    `P` is the diagonal, plus the pairs of rows with an equal image id or an equal text id.
 
     Args:
-        duplicates: "positive", or "ignore" to take such pairs out of both softmaxes.
-        label_smoothing: the share of each target that is spread over all its candidates.
+        duplicates: What pairs with an equal id count as. They are positives under `"positive"`, and
+            `"ignore"` takes them out of both softmaxes.
+        label_smoothing: The share of each target that is spread over all its candidates.
+        **options: The [common options][Options].
 
-    The other options are common to the losses: see docs/losses.md.
-
-    Shapes:
-        image_features, text_features: [rows, width]. Ranks may differ in rows.
-        logit_scale: a number or a one-element tensor, already exponentiated.
-        image_ids, text_ids: int64 [rows], each optional.
-
-    Example:
+    Examples:
         >>> features = torch.eye(2)
-        >>> round(ClipLoss()(features, features, 1.0).item(), 4)  # log(1 + 1/e)
-        0.3133
+        >>> mpcl.ClipLoss()(features, features, 1.0)  # log(1 + 1/e)
+        tensor(0.3133)
     """
 
     positional = ("image_features", "text_features", "logit_scale")
@@ -64,6 +59,16 @@ class ClipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' pairs, as a scalar.
+
+        Args:
+            image_features: This rank's images, `[rows, width]`. Ranks may differ in their rows.
+            text_features: The text of each image, `[rows, width]`.
+            logit_scale: The multiplier of the dot products, as a number or a one-element tensor. If
+                you learn its logarithm, pass the exponential.
+            image_ids: An int64 tensor `[rows]`, in which equal ids mark the same image.
+            text_ids: An int64 tensor `[rows]`, in which equal ids mark the same text.
+        """
         ids = {"image_ids": image_ids, "text_ids": text_ids}
         return self.run(Call(self), image_features, text_features, logit_scale, **ids)
 
@@ -169,17 +174,23 @@ def image_text_contrastive_loss(
     text_id: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """ALBEF's form of `ClipLoss` (Li et al., 2021, arXiv:2107.07651): S = images @ texts.T / τ.
+    """ALBEF's form of [`mpcl.ClipLoss`][] (Li et al., 2021, arXiv:2107.07651).
 
-    It returns the loss itself, not the world size times the loss.
+    It returns the loss itself as a scalar, where the original returns the world size times the
+    loss.
 
-    Shapes:
-        image_feat, text_feat: [rows, width]. image_id, text_id: int64 [rows] or [rows, 1].
+    Args:
+        image_feat: This rank's images, `[rows, width]`.
+        text_feat: The text of each image, `[rows, width]`.
+        temperature: A number or a one-element tensor, by which the dot products are divided.
+        image_id: An int64 tensor `[rows]` or `[rows, 1]`, in which equal ids mark the same image.
+        text_id: An int64 tensor `[rows]` or `[rows, 1]`, in which equal ids mark the same text.
+        **options: The [common options][Options]. A function has no `stats` to read.
 
-    Example:
+    Examples:
         >>> features = torch.eye(2)
-        >>> round(image_text_contrastive_loss(features, features, 0.5).item(), 4)
-        0.1269
+        >>> mpcl.image_text_contrastive_loss(features, features, 0.5)
+        tensor(0.1269)
     """
     with before_call("image_text_contrastive_loss", options):
         loss, scale = ClipLoss(**options), _reciprocal(temperature, image_feat)

@@ -44,14 +44,20 @@ def cross_entropy(
     """Each of this rank's rows' softmax loss over the columns of all ranks, in bounded memory.
 
     On one process it equals `F.cross_entropy(score(rows, columns, *shared), target,
-    reduction="none")`. It follows autocast. The other arguments are those of `reduce_pairs`.
+    reduction="none")`. It follows autocast, since it reads the positive from the same tile as the
+    other columns. The arguments that are not listed here are those of [`mpcl.reduce_pairs`][].
 
     Args:
-        target: int64 [rows], each row's positive as an index into all ranks' columns, which
-            `global_index` helps to make. By default it is the row's own global index.
+        target: An int64 tensor `[rows]`, with each row's positive as an index into all ranks'
+            columns. [`mpcl.global_index`][] helps to make it. By default it is the row's own global
+            index.
 
-    Example:
-        >>> cross_entropy(lambda a, b: a @ b.T, torch.eye(2), torch.eye(2))  # log(1 + 1/e)
+    Returns:
+        The loss of each of this rank's rows, `[rows]`.
+
+    Examples:
+        >>> queries = passages = torch.eye(2)
+        >>> mpcl.cross_entropy(lambda q, p: q @ p.T, queries, passages)  # log(1 + 1/e)
         tensor([0.3133, 0.3133])
     """
     with Opening("cross_entropy", resolve(group)) as opening:
@@ -89,23 +95,34 @@ def reduce_pairs(
 
     On one process it equals `score(rows, columns, *shared).logsumexp(1)`, `.sum(1)` or `.amax(1)`.
     It is differentiable in `rows`, `columns` and `shared`. Its backward computes the tiles again
-    and communicates, so every rank must run it. `score` multiplies in float32 or better, whatever
-    the autocast, since a term that is subtracted from the result would show a tile's rounding.
+    and communicates, so every rank must run it.
+
+    A tile takes about 8 MiB on a CPU and 512 MiB on a GPU. `score` first runs on a few small tiles,
+    to be checked and to measure what it allocates. It multiplies in float32 or better, whatever the
+    autocast, so that a positive which you compute apart and subtract rounds alike. Half-precision
+    features would still round the two terms' gradients apart, so a call with them is refused once
+    those gradients cancel. [`mpcl.whole_batch`][] widens them for you.
 
     Args:
-        score: takes some m of the rows, some n of the columns and `shared`, and returns `[m, n]`.
-            An entry may depend only on its row and its column, and must be the same in backward.
-            -inf drops a pair from a logsumexp or a maximum.
-        rows, columns: each a tensor, or a dict of tensors of one length, of any dtype and trailing
-            shape. Ranks may differ in their lengths.
-        shared: whatever else `score` reads and that needs a gradient, such as the scale.
-        reduce: "logsumexp", "sum" or "max".
+        score: A function that takes some m of the rows, some n of the columns and `shared`, and
+            returns `[m, n]`. An entry may depend only on its row and its column, and must be the
+            same in backward. An entry of -inf drops that pair from a logsumexp or a maximum, and a
+            row with no pair left gives -inf and has no gradient.
+        rows: This rank's rows: a tensor `[rows, ...]` of any dtype, or a dict of such tensors of
+            one length. Ranks may differ in that length.
+        columns: This rank's columns, `[columns, ...]`, in the same form.
+        *shared: Whatever else `score` reads that needs a gradient, such as the scale.
+        reduce: `"logsumexp"`, `"sum"` or `"max"`.
+        group: The ranks that share the batch, as in the
+            [common options][mpcl.losses.common.base.Options].
+        exchange: How the ranks see each other's columns, as in the common options.
+        timeout: How many seconds to wait for the other ranks.
 
     Returns:
-        `[this rank's rows]`, in float32, or float64 if any input is.
+        One value for each of this rank's rows, `[rows]`. It is float32, or float64 if any input is.
 
-    Example:
-        >>> reduce_pairs(lambda a, b: a @ b.T, torch.eye(2), torch.ones(3, 2), reduce="sum")
+    Examples:
+        >>> mpcl.reduce_pairs(lambda a, b: a @ b.T, torch.eye(2), torch.ones(3, 2), reduce="sum")
         tensor([3., 3.])
     """
     with Opening("reduce_pairs", resolve(group)) as opening:
@@ -133,10 +150,19 @@ def reduce_pairs(
 
 @never_compiled
 def global_index(x: Rows, group: GroupLike = None, timeout: float = DEFAULT_TIMEOUT) -> Tensor:
-    """Where each of this rank's rows stands in the global batch, as int64. All ranks call it.
+    """Where each of this rank's rows stands in the global batch. Every rank calls it.
 
-    Example:
-        >>> global_index(torch.zeros(3, 8))
+    Args:
+        x: This rank's rows: a tensor `[rows, ...]`, or a dict of such tensors of one length.
+        group: The ranks that share the batch, as in the
+            [common options][mpcl.losses.common.base.Options].
+        timeout: How many seconds to wait for the other ranks.
+
+    Returns:
+        An int64 tensor `[rows]`. The global batch is the ranks' rows in the order of the group.
+
+    Examples:
+        >>> mpcl.global_index(torch.zeros(3, 8))
         tensor([0, 1, 2])
     """
     with Opening("global_index", resolve(group)) as opening:

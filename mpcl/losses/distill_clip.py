@@ -24,24 +24,21 @@ class _Batch(NamedTuple):
 
 
 class DistillClipLoss(FormulaLoss[_Batch]):
-    """open_clip's `DistillClipLoss`, as the weighted sum of its two results.
+    """Trains CLIP from a teacher. It is the weighted sum of open_clip's two distillation terms.
 
-    With S the student's logits and T the teacher's, and means over rows and both directions,
+    With `S` the student's logits and `T` the teacher's, and means over rows and both directions,
 
         L = contrastive_weight * ClipLoss - distill_weight * mean Σ softmax(T) ∘ logsoftmax(S).
 
     Args:
-        options: those of docs/losses.md.
+        contrastive_weight: The weight of the student's own CLIP loss.
+        distill_weight: The weight of the cross-entropy with the teacher's softmax.
+        **options: The [common options][Options].
 
-    Shapes:
-        The student's are as in `ClipLoss`. The teacher's may have another width, and get no
-        gradient.
-
-    Example:
-        >>> import torch
-        >>> x = torch.eye(2)  # a sure teacher's targets are the labels: 2 log(1 + 1/e)
-        >>> round(DistillClipLoss()(x, x, 1.0, x, x, 100.0).item(), 4)
-        0.6265
+    Examples:
+        >>> x = torch.eye(2)  # a sure teacher's targets are the labels
+        >>> mpcl.DistillClipLoss()(x, x, 1.0, x, x, 100.0)  # 2 log(1 + 1/e)
+        tensor(0.6265)
     """
 
     positional = (
@@ -71,6 +68,16 @@ class DistillClipLoss(FormulaLoss[_Batch]):
         teacher_text_features: Tensor,
         teacher_logit_scale: Tensor | float,
     ) -> Tensor:
+        """Return the loss of all ranks' pairs, as a scalar. The teacher gets no gradient.
+
+        Args:
+            image_features: The student's images, `[rows, width]`. Ranks may differ in their rows.
+            text_features: The student's texts, `[rows, width]`.
+            logit_scale: The student's multiplier, as a number or a one-element tensor.
+            teacher_image_features: The teacher's images, `[rows, teacher's width]`.
+            teacher_text_features: The teacher's texts, `[rows, teacher's width]`.
+            teacher_logit_scale: The teacher's multiplier, as a number or a one-element tensor.
+        """
         teacher = teacher_image_features, teacher_text_features, teacher_logit_scale
         return self.run(image_features, text_features, logit_scale, *teacher)
 

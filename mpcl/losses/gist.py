@@ -31,23 +31,22 @@ class GistLoss(FormulaLoss[_Batch]):
 
         L = mean over queries of -log(exp(positive) / (exp(positive) + Σ exp(term))).
 
-    A query's terms are its logits against all other passages, and optionally the other queries. A
-    term is dropped where the guide's dot product exceeds the guide's positive less the margin.
+    A query's terms are its logits against all other passages, and optionally against the other
+    queries. A second model, the guide, finds the false negatives: a term is dropped where the
+    guide's dot product exceeds that of the guide's positive less the margin.
 
     Args:
-        margin_strategy: "absolute", or "relative" for a margin times |the guide's positive|.
-        contrast_anchors: adds the query against the other queries.
-        contrast_positives: adds its positive against the other positives.
-        options: those of docs/losses.md.
+        margin: How far below the guide's positive a term must score in order to stay.
+        margin_strategy: `"absolute"` takes the margin as it is, and `"relative"` multiplies it by
+            the absolute value of the guide's positive.
+        contrast_anchors: Whether the query also stands against the other queries.
+        contrast_positives: Whether its positive also stands against the other positives.
+        **options: The [common options][Options].
 
-    Shapes:
-        queries, passages, logit_scale, passage_counts: as in `RetrievalLoss`.
-        guide_queries, guide_passages: the same rows, of any one width. They get no gradient.
-
-    Example:
+    Examples:
         >>> x, same = torch.eye(2), torch.ones(2, 1)  # to this guide all texts are alike
-        >>> GistLoss(margin=0.1)(x, x, 1.0, guide_queries=same, guide_passages=same).item()
-        0.0
+        >>> mpcl.GistLoss(margin=0.1)(x, x, 1.0, guide_queries=same, guide_passages=same)
+        tensor(0.)
     """
 
     positional = ("queries", "passages", "logit_scale")
@@ -78,6 +77,19 @@ class GistLoss(FormulaLoss[_Batch]):
         guide_passages: Tensor,
         passage_counts: Tensor | Sequence[int] | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' queries, as a scalar.
+
+        Args:
+            queries: This rank's queries, `[Q, width]`. Ranks may differ in Q.
+            passages: `[P, width]`, in runs: a query's positive, and then its hard negatives.
+            logit_scale: The multiplier of the dot products, as a number or a one-element tensor.
+            guide_queries: The guide's features of the queries, `[Q, guide's width]`. They get no
+                gradient.
+            guide_passages: The guide's features of the passages, `[P, guide's width]`. They get no
+                gradient either.
+            passage_counts: The length of each query's run, as a list or a tensor `[Q]`. By default
+                the runs are equally long.
+        """
         return self.run(
             queries, passages, logit_scale, guide_queries, guide_passages, passage_counts
         )

@@ -36,20 +36,13 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         L = mean over queries of -logsoftmax(S)[its positive].
 
     Args:
-        normalize_scores: divides a query's scores by its number of tokens.
-        options: those of docs/losses.md.
+        normalize_scores: Whether to divide a query's scores by its number of tokens.
+        **options: The [common options][Options].
 
-    Shapes:
-        queries, passages: [rows, tokens, width], the passages run by run as in `RetrievalLoss`.
-            Ranks and microbatches may differ in rows and in tokens.
-        query_mask, passage_mask: [rows, tokens], true on the tokens that take part. A text
-            without one scores 0.
-        passage_ids: [passages]. One with the id of a query's positive is not its negative.
-
-    Example:
-        >>> tokens = torch.eye(4).view(2, 2, 4)
-        >>> round(LateInteractionLoss()(tokens, tokens, 0.5).item(), 4)  # log(1 + 1/e)
-        0.3133
+    Examples:
+        >>> tokens = torch.eye(4).view(2, 2, 4)  # two texts of two tokens
+        >>> mpcl.LateInteractionLoss()(tokens, tokens, 0.5)  # log(1 + 1/e)
+        tensor(0.3133)
     """
 
     positional = ("queries", "passages", "logit_scale")
@@ -70,6 +63,23 @@ class LateInteractionLoss(FormulaLoss[_Batch]):
         passage_counts: Tensor | Sequence[int] | None = None,
         passage_ids: Tensor | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' queries, as a scalar.
+
+        Ranks and microbatches may differ in their rows and in their numbers of tokens. A text in
+        which no token takes part scores 0.
+
+        Args:
+            queries: This rank's queries, `[Q, query tokens, width]`.
+            passages: `[P, passage tokens, width]`, in runs: a query's positive, and then its hard
+                negatives.
+            logit_scale: The multiplier of the scores, as a number or a one-element tensor.
+            query_mask: `[Q, query tokens]`, true on the tokens that take part.
+            passage_mask: `[P, passage tokens]`, true on the tokens that take part.
+            passage_counts: The length of each query's run, as a list or a tensor `[Q]`. By default
+                the runs are equally long.
+            passage_ids: An int64 tensor `[P]`. A passage with the id of a query's positive is not
+                that query's negative.
+        """
         masks = query_mask, passage_mask
         return self.run(queries, passages, logit_scale, *masks, passage_counts, passage_ids)
 

@@ -23,20 +23,15 @@ class MatryoshkaLoss(Loss):
         L = Σ_k weights[k] * loss(normalise(a[:, :dims[k]]), normalise(b[:, :dims[k]]), ...)
 
     Args:
-        loss: any but SwAV and late interaction. Its options and call are taken, and only its first
-            two arguments and `negatives` are cut: a guide's or a teacher's features stay whole.
-        dims: the lengths of the prefixes.
-        weights: one for each prefix, 1 by default.
+        loss: Any built-in loss but SwAV and late interaction. Its options apply.
+        dims: The lengths of the prefixes.
+        weights: The weight of each prefix, by default 1.
 
-    Shapes:
-        Those of `loss`, with a width of at least `max(dims)`.
-
-    Example:
-        >>> from mpcl import ClipLoss
+    Examples:
         >>> features = torch.tensor([[3.0, 0.0, 0.0], [0.0, 2.0, 0.0]])
-        >>> loss = MatryoshkaLoss(ClipLoss(), dims=[2, 3])
-        >>> round(loss(features, features, 1.0).item(), 4)  # 2 log(1 + 1/e)
-        0.6265
+        >>> loss = mpcl.MatryoshkaLoss(mpcl.ClipLoss(), dims=[2, 3])
+        >>> loss(features, features, 1.0)  # 2 log(1 + 1/e)
+        tensor(0.6265)
     """
 
     def __init__(
@@ -62,6 +57,12 @@ class MatryoshkaLoss(Loss):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Take the arguments of the wrapped loss, and return the weighted sum as a scalar.
+
+        The first two arguments and `negatives` are cut and normalised, so their shape is
+        `[rows, width]` with a width of at least `max(dims)`. They are multiplied in float32 or
+        better. A guide's or a teacher's features stay whole.
+        """
         has_hooks = self.loss._forward_hooks or self.loss._forward_pre_hooks
         if has_hooks or overrides_forward(self.loss) or not isinstance(self.loss, PairwiseLoss):
             return self._forward_by_prefix(*args, **kwargs)

@@ -22,21 +22,18 @@ class _Batch(NamedTuple):
 
 
 class NTXentLoss(PairwiseLoss[_Batch]):
-    """Each of 2N views against the other 2N - 1 (Chen et al., 2020, arXiv:2002.05709).
+    """Sets each of 2N views against the other 2N - 1 (Chen et al., 2020, arXiv:2002.05709).
 
-    With V the views of both kinds, and S = logit_scale * V @ V.T without its diagonal,
+    With `V` the views of both kinds, and `S = logit_scale * V @ V.T` without its diagonal,
 
         L = mean over the views of -logsoftmax(S)[the sample's other view].
 
-    Its options are those common to the losses: see docs/losses.md.
+    Args:
+        **options: The [common options][Options].
 
-    Shapes:
-        view_a, view_b: [rows, width]. Ranks may differ in rows.
-        logit_scale: a number or a one-element tensor, the reciprocal of the temperature.
-
-    Example:
-        >>> round(NTXentLoss()(torch.eye(2), torch.eye(2), 1.0).item(), 4)  # log(1 + 2/e)
-        0.5514
+    Examples:
+        >>> mpcl.NTXentLoss()(torch.eye(2), torch.eye(2), 1.0)  # log(1 + 2/e)
+        tensor(0.5514)
     """
 
     positional = ("view_a", "view_b", "logit_scale")
@@ -46,6 +43,13 @@ class NTXentLoss(PairwiseLoss[_Batch]):
 
     @never_compiled
     def forward(self, view_a: Tensor, view_b: Tensor, logit_scale: Tensor | float) -> Tensor:
+        """Return the loss of all ranks' samples, as a scalar.
+
+        Args:
+            view_a: One view of each sample, `[rows, width]`. Ranks may differ in their rows.
+            view_b: The other view of each sample, `[rows, width]`.
+            logit_scale: The reciprocal of the temperature, as a number or a one-element tensor.
+        """
         return self.run(Call(self), view_a, view_b, logit_scale)
 
     def _logits(self, call: Call, batch: _Batch) -> Logits:

@@ -84,13 +84,24 @@ class QueueState(nn.Module):
 
 
 class Queue(QueueState):
-    """The last `length` rows that the ranks have pushed, as in MoCo. Its state is in `state_dict`.
+    """A module that holds the last `length` rows that the ranks have pushed, as in MoCo.
 
-    It does not advance in `eval()`, on rows that are not finite, or in a step that evaluates,
-    fails or has a non-finite loss.
+    Every rank holds the same rows and scores its share of them, so neither the result nor the state
+    depends on the layout. The queue does not advance in `eval()`, on rows that are not finite, or
+    in a step that evaluates, fails or has a non-finite loss. Outside a step each queue judges only
+    its own rows, so a NaN would put a queue of features behind a queue of their ids.
 
-    Example:
-        >>> queue = Queue(3)
+    Its `state_dict` has three tensors, and later releases will open it. `format_version` is 1.
+    `queue` is `[length, ...]` with the oldest row first, and has a width of 0 before the first
+    push. `queued_rows` says how many of the last rows are filled.
+
+    Args:
+        length: How many rows it holds, counted over all ranks.
+        group: The ranks that share the batch, as in the
+            [common options][mpcl.losses.common.base.Options].
+
+    Examples:
+        >>> queue = mpcl.Queue(3)
         >>> queue.push(torch.arange(4)[:, None])
         >>> queue.share().tolist()
         [[1], [2], [3]]
@@ -103,7 +114,11 @@ class Queue(QueueState):
 
     @never_compiled
     def push(self, x: Tensor) -> None:
-        """Append all ranks' rows, detached, in global order. All ranks call it."""
+        """Append all ranks' rows, detached, in the order of the ranks. Every rank calls it.
+
+        Args:
+            x: This rank's rows, `[rows, ...]`.
+        """
         announce(self)
         with Opening("Queue.push", resolve(self.options["group"])) as opening:
             self._refuse_recomputation()
@@ -126,7 +141,7 @@ class Queue(QueueState):
 
     @never_compiled
     def share(self) -> Tensor:
-        """This rank's part of the stored rows, to be joined to its columns with `torch.cat`."""
+        """Return this rank's part of the filled rows, `[rows, ...]`, to join to its columns."""
         announce(self)
         peers = resolve(self.options["group"])
         if not self.queue.numel():  # `torch.cat` leaves this out, whatever the others' dtype

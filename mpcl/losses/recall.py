@@ -41,17 +41,30 @@ def recall_at_k(
 ) -> dict[int, float]:
     """For each k, the share of all ranks' queries whose positive is among their k best passages.
 
-    A score is a dot product. Any passage of any rank that does not score below the positive comes
-    before it, so a tie is a miss, and so is a NaN. Every rank calls it and gets the same result,
-    which is NaN if no rank has a query.
+    Every rank calls it with its own rows, and gets the same result. It works tile by tile, so no
+    rank holds the matrix of all scores. A score is a dot product in float64, so normalise the
+    features if you want cosines.
+
+    Any passage that does not score below the positive comes before it. So a tie is a miss, and so
+    is a NaN, and a model whose features have collapsed scores 0 and not 1.
 
     Args:
-        queries, passages: [rows, width]. Ranks may differ in their rows, and may have none.
-        target: int64 [rows], each query's positive as an index into all ranks' passages, which
-            `global_index` helps to make. By default it is the query's own global index.
+        queries: This rank's queries, `[Q, width]`. Ranks may differ in their rows, and may have
+            none.
+        passages: This rank's passages, `[P, width]`.
+        ks: The values of k.
+        target: An int64 tensor `[Q]`, with each query's positive as an index into all ranks'
+            passages. [`mpcl.global_index`][] helps to make it. By default it is the query's own
+            global index.
+        group: The ranks that share the rows. Under model parallelism, call it on the last stage and
+            pass the data-parallel group.
+        timeout: How many seconds to wait for the other ranks.
 
-    Example:
-        >>> recall_at_k(torch.eye(2), torch.tensor([[1.0, 1.0], [0.0, 1.0]]), ks=(1, 2))
+    Returns:
+        A dict from each k to its share, which is NaN if no rank has a query.
+
+    Examples:
+        >>> mpcl.recall_at_k(torch.eye(2), torch.tensor([[1.0, 1.0], [0.0, 1.0]]), ks=(1, 2))
         {1: 0.5, 2: 1.0}
     """
     with Opening("recall_at_k", resolve(group)) as opening:

@@ -34,6 +34,13 @@ def clip_loss(
     duplicates: str = "positive",
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    """The dense form of [`mpcl.ClipLoss`][], with its arguments, shapes and own options.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> reference.clip_loss(torch.eye(2), torch.eye(2), 1.0)
+        tensor(0.3133)
+    """
     logits = logit_scale * image_features @ text_features.T
     positive, kept = _roles(logits, image_ids, text_ids, duplicates)
     targets = positive.to(logits.dtype)
@@ -57,6 +64,13 @@ def siglip_loss(
     text_ids: Tensor | None = None,
     duplicates: str = "positive",
 ) -> Tensor:
+    """The dense form of [`mpcl.SigLipLoss`][], with its arguments, shapes and own options.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> reference.siglip_loss(torch.eye(2), torch.eye(2), 10.0, -10.0)
+        tensor(0.6932)
+    """
     logits = logit_scale * image_features @ text_features.T + logit_bias
     positive, kept = _roles(logits, image_ids, text_ids, duplicates)
     terms = -F.logsigmoid(torch.where(positive, logits, -logits))
@@ -94,6 +108,16 @@ def retrieval_loss(
     hardness_mode: str | None = None,
     hardness_strength: float = 0.0,
 ) -> Tensor:
+    """The dense form of [`mpcl.RetrievalLoss`][], with its arguments, shapes and own options.
+
+    It has no `negatives`, so the passages come in runs.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> passages = torch.eye(4)  # each query's positive, and then its hard negative
+        >>> reference.retrieval_loss(passages[::2], passages, 1.0)
+        tensor(0.7437)
+    """
     if not len(queries):
         return (logit_scale * queries @ passages.T).sum()
     each, first, own_run = _runs(queries, passages, passage_counts)
@@ -172,6 +196,14 @@ def gist_loss(
     contrast_anchors: bool = True,
     contrast_positives: bool = True,
 ) -> Tensor:
+    """The dense form of [`mpcl.GistLoss`][], with its arguments, shapes and own options.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> x = torch.eye(2)
+        >>> reference.gist_loss(x, x, 1.0, guide_queries=x, guide_passages=x)
+        tensor(0.7437)
+    """
     each, first, _ = _runs(queries, passages, passage_counts)
 
     def blocks(q: Tensor, p: Tensor) -> list[Tensor]:
@@ -198,6 +230,14 @@ def late_interaction_loss(
     passage_ids: Tensor | None = None,
     normalize_scores: bool = False,
 ) -> Tensor:
+    """The dense form of [`mpcl.LateInteractionLoss`][], with its arguments, shapes and options.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> tokens = torch.eye(4).view(2, 2, 4)
+        >>> reference.late_interaction_loss(tokens, tokens, 0.5)
+        tensor(0.3133)
+    """
     dots = torch.einsum("isd,jtd->isjt", queries, passages)
     if passage_mask is not None:
         dots = dots.masked_fill(~passage_mask.bool(), -torch.inf)
@@ -226,6 +266,14 @@ def distill_clip_loss(
     contrastive_weight: float = 1.0,
     distill_weight: float = 1.0,
 ) -> Tensor:
+    """The dense form of [`mpcl.DistillClipLoss`][], with its arguments, shapes and own options.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> x = torch.eye(2)
+        >>> reference.distill_clip_loss(x, x, 1.0, x, x, 100.0)
+        tensor(0.6265)
+    """
     student = logit_scale * image_features @ text_features.T
     teacher = (teacher_logit_scale * teacher_image_features @ teacher_text_features.T).detach()
     rows, columns = (-(teacher.softmax(d) * student.log_softmax(d)).sum() for d in (1, 0))
@@ -235,6 +283,13 @@ def distill_clip_loss(
 
 
 def ntxent_loss(view_a: Tensor, view_b: Tensor, logit_scale: Tensor | float) -> Tensor:
+    """The dense form of [`mpcl.NTXentLoss`][], with its arguments and shapes.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> reference.ntxent_loss(torch.eye(2), torch.eye(2), 1.0)
+        tensor(0.5514)
+    """
     views = torch.cat([view_a, view_b])
     each = torch.arange(len(views), device=views.device)
     logits = (logit_scale * views @ views.T).masked_fill(each[:, None] == each, -torch.inf)
@@ -257,6 +312,16 @@ def swav_loss(
     hard: bool = False,
     queue_scores: Tensor | None = None,
 ) -> Tensor:
+    """The dense form of [`mpcl.swav_loss`][], with its arguments and shapes.
+
+    The other options are those of [`mpcl.SwAVLoss`][].
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> scores = torch.eye(2).repeat(2, 1)
+        >>> reference.swav_loss(scores, num_crops=2, temperature=1.0)
+        tensor(0.3133)
+    """
     if not len(scores):
         return scores.sum()
     crops = scores.unflatten(0, (num_crops, -1))
@@ -277,11 +342,25 @@ def swav_loss(
 def full_contrastive_scores_and_labels(
     query: Tensor, key: Tensor, use_all_pairs: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """SimLM's unscaled scores, and each query's positive column, for equal runs of keys.
+    """SimLM's unscaled scores, and the column of each query's positive.
 
-    The columns are query-key, then with `use_all_pairs` positive-query, query-query and
-    positive-positive, these three with -inf diagonals. Multiplying -inf by a learnable scale
-    makes its gradient NaN; `RetrievalLoss` masks after scaling.
+    Multiplying a score of -inf by a learnable scale makes the scale's gradient NaN.
+    [`mpcl.RetrievalLoss`][] avoids that by masking after it scales.
+
+    Args:
+        query: The queries, `[Q, width]`.
+        key: The passages, `[P, width]`, in equally long runs that each begin with the positive.
+        use_all_pairs: Whether to append the scores positive-query, query-query and
+            positive-positive. These three blocks have -inf on their diagonals.
+
+    Returns:
+        The scores, `[Q, P]` or with all pairs `[Q, P + 3 * Q]`, and the int64 labels, `[Q]`.
+
+    Examples:
+        >>> from mpcl.losses.reference import full_contrastive_scores_and_labels
+        >>> scores, labels = full_contrastive_scores_and_labels(torch.ones(2, 8), torch.ones(6, 8))
+        >>> scores.shape, labels
+        (torch.Size([2, 12]), tensor([0, 3]))
     """
     if not len(query) or not len(key) or len(key) % len(query):
         raise ValueError(
@@ -299,7 +378,22 @@ def full_contrastive_scores_and_labels(
 
 
 def select_grouped_indices(scores: Tensor, group_size: int, start: int = 0) -> Tensor:
-    """SimLM's columns of each query's own run: [i, j] is `start + i * group_size + j`."""
+    """SimLM's indices of the columns that hold each query's own run of passages.
+
+    Args:
+        scores: The scores, `[Q, columns]`.
+        group_size: How many passages each query has.
+        start: The column at which the first query's run begins.
+
+    Returns:
+        An int64 tensor `[Q, group_size]`, whose entry `[i, j]` is `start + i * group_size + j`.
+
+    Examples:
+        >>> from mpcl.losses import reference
+        >>> reference.select_grouped_indices(torch.zeros(2, 6), group_size=3)
+        tensor([[0, 1, 2],
+                [3, 4, 5]])
+    """
     if scores.ndim != 2 or start + len(scores) * group_size > scores.shape[1]:
         raise ValueError(
             f"scores of shape {list(scores.shape)} do not hold a run of {group_size} columns for "

@@ -42,46 +42,43 @@ class _Batch(NamedTuple):
 
 
 class RetrievalLoss(PairwiseLoss[_Batch]):
-    """Each query against every passage of every rank (Wang et al., 2022, arXiv:2207.02578).
+    """Sets each query against every passage of every rank (Wang et al., 2022, arXiv:2207.02578).
 
-    A query owns a run of passages: its positive, then its hard negatives. With
-    S = logit_scale * queries @ passages.T,
+    A query owns a *run* of passages: its positive, and then its hard negatives. With
+    `S = logit_scale * queries @ passages.T`,
 
         L = mean over queries of -logsoftmax(S)[its positive].
 
-    A term other than the positive is dropped when its other side is a query with this query's id,
-    the positive of such a query, or a passage with the id of this query's positive.
+    Ids keep repeats from becoming negatives. A term other than the positive is dropped when its
+    other side is a query with this query's id, the positive of such a query, or a passage with the
+    id of this query's positive.
 
     Args:
-        directions: as in sentence-transformers. Beside "query_to_doc", the denominator may hold
-            "query_to_query", the query against the other queries; "doc_to_query", its positive
-            against all queries, which counts the positive a second time; and "doc_to_doc", its
-            positive against every passage outside its own run.
-        partition_mode: "joint" is one softmax, and "per_direction" the mean of one for each.
-        hardness_mode, hardness_strength: adds the strength times the detached dot product to the
-            query's logits of its "hard_negatives", of the "in_batch_negatives" or "all_negatives".
-        all_pairs: SimLM's formula, which excludes those. It adds the positive against the other
-            queries, the query against the other queries, and the positive against the other
-            positives.
-        margin: drops a term whose dot product exceeds the positive's by more than this, as a
+        all_pairs: Whether to use SimLM's `full_contrastive_loss`. It also sets the positive against
+            the other queries, the query against the other queries, and the positive against the
+            other positives. It cannot be combined with the options for directions and hardness.
+        margin: If a term's dot product exceeds the positive's by more than this, it is dropped as a
             likely false negative. The query's own hard negatives always stay.
-        distill_weight: with `teacher_scores`, the weight of the mean over queries of
-            KL(softmax(teacher) ‖ softmax(S)), both over the query's own run.
+        distill_weight: The weight of the term that `teacher_scores` adds. That term is the mean
+            over queries of KL(softmax(teacher) ‖ softmax(S)), both over the query's own run.
+            SimLM's `kd_cont_loss_weight=c` is `distill_weight=1 / c`, with its
+            `kd_labels.flatten()` as `teacher_scores`.
+        directions: Which pairs the denominator holds, named as in sentence-transformers. Beside
+            `"query_to_doc"`, `"query_to_query"` sets the query against the other queries.
+            `"doc_to_query"` sets its positive against all queries, which counts the positive a
+            second time. `"doc_to_doc"` sets its positive against every passage outside its run.
+        partition_mode: `"joint"` puts all directions into one softmax, and `"per_direction"` takes
+            the mean of one softmax for each.
+        hardness_mode: Which of a query's negatives weigh more when they are hard:
+            `"hard_negatives"`, `"in_batch_negatives"` or `"all_negatives"`.
+        hardness_strength: The logits of those negatives grow by this times their detached dot
+            product.
+        **options: The [common options][Options].
 
-    The other options are common to the losses: see docs/losses.md.
-
-    Shapes:
-        queries: [Q, width]. Ranks may differ in Q.
-        passages: [Q, width], the positives; or without `negatives`, [P, width], run by run.
-        negatives: [Q, k, width], or a list of k [Q, width]. What is [P] below is then [Q, 1 + k].
-        logit_scale: a number or a one-element tensor, already exponentiated.
-        passage_counts: Q run lengths, as a list or a tensor. By default the runs are equal.
-        query_ids: int64 [Q]. passage_ids: int64 [P]. teacher_scores: [P]. Each is optional.
-
-    Example:
-        >>> x = torch.eye(4)
-        >>> round(RetrievalLoss()(x[:2], x[:2], 1.0, negatives=[x[2:]]).item(), 4)  # log(1 + 3/e)
-        0.7437
+    Examples:
+        >>> queries, positives, negatives = torch.eye(4)[:2], torch.eye(4)[:2], torch.eye(4)[2:]
+        >>> mpcl.RetrievalLoss()(queries, positives, 1.0, negatives=[negatives])  # log(1 + 3/e)
+        tensor(0.7437)
     """
 
     positional = ("queries", "passages", "logit_scale")
@@ -142,6 +139,25 @@ class RetrievalLoss(PairwiseLoss[_Batch]):
         passage_ids: Tensor | None = None,
         teacher_scores: Tensor | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' queries, as a scalar.
+
+        Args:
+            queries: This rank's queries, `[Q, width]`. Ranks may differ in Q.
+            passages: With `negatives`, each query's positive, `[Q, width]`. Without them,
+                `[P, width]`, one run after another. Mind that order: all positives followed by all
+                negatives has the same shape, and would train on the wrong pairs.
+            logit_scale: The multiplier of the dot products, as a number or a one-element tensor. It
+                is the reciprocal of the temperature.
+            negatives: Each query's k hard negatives, as `[Q, k, width]` or as a list of k tensors
+                `[Q, width]`.
+            passage_counts: The length of each query's run, as a list or a tensor `[Q]`. By default
+                the runs are equally long.
+            query_ids: An int64 tensor `[Q]`, in which equal ids mark the same query.
+            passage_ids: An int64 tensor `[P]`, in which equal ids mark the same passage. With
+                `negatives` it is `[Q, 1 + k]`, the positive first.
+            teacher_scores: A teacher's score of each passage for its own query, `[P]`. With
+                `negatives` it is `[Q, 1 + k]`, the positive first.
+        """
         return self.run(
             Call(self),
             queries,

@@ -15,27 +15,22 @@ from mpcl.losses.common.logits import Logits, logit_stats
 class SigLipLoss(PairedLoss):
     """The sigmoid loss of SigLIP over the global batch (Zhai et al., 2023, arXiv:2303.15343).
 
-    With N pairs, S = logit_scale * images @ texts.T, and Y = +1 on positives and -1 elsewhere,
+    With `N` pairs, `S = logit_scale * images @ texts.T`, and `Y` +1 on positives and -1 elsewhere,
 
         L = Σ softplus(-Y ∘ (S + logit_bias)) / N.
 
-    The positives are the diagonal, plus the pairs with an equal image id or an equal text id.
+    The positives are the diagonal, plus the pairs of rows with an equal image id or an equal text
+    id.
 
     Args:
-        duplicates: "positive", or "ignore" to leave such pairs out of the sum.
+        duplicates: What pairs with an equal id count as. They are positives under `"positive"`, and
+            `"ignore"` leaves them out of the sum.
+        **options: The [common options][Options].
 
-    The other options are common to the losses: see docs/losses.md.
-
-    Shapes:
-        image_features, text_features: [rows, width]. Ranks may differ in rows.
-        logit_scale (already exponentiated), logit_bias: numbers or one-element tensors.
-        image_ids, text_ids: int64 [rows], each optional.
-
-    Example:
-        >>> import torch
+    Examples:
         >>> features = torch.eye(2)
-        >>> round(SigLipLoss()(features, features, 10.0, -10.0).item(), 4)  # about log 2
-        0.6932
+        >>> mpcl.SigLipLoss()(features, features, 10.0, -10.0)  # about log 2
+        tensor(0.6932)
     """
 
     positional = ("image_features", "text_features", "logit_scale", "logit_bias")
@@ -55,6 +50,17 @@ class SigLipLoss(PairedLoss):
         image_ids: Tensor | None = None,
         text_ids: Tensor | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' pairs, as a scalar.
+
+        Args:
+            image_features: This rank's images, `[rows, width]`. Ranks may differ in their rows.
+            text_features: The text of each image, `[rows, width]`.
+            logit_scale: The multiplier of the dot products, as a number or a one-element tensor. If
+                you learn its logarithm, pass the exponential.
+            logit_bias: A number or a one-element tensor, which is added to every logit.
+            image_ids: An int64 tensor `[rows]`, in which equal ids mark the same image.
+            text_ids: An int64 tensor `[rows]`, in which equal ids mark the same text.
+        """
         ids = {"image_ids": image_ids, "text_ids": text_ids}
         return self.run(Call(self), image_features, text_features, logit_scale, logit_bias, **ids)
 

@@ -30,13 +30,21 @@ def sinkhorn(
 ) -> Tensor:
     """Soft assignments of this rank's rows that give all prototypes equal mass over all ranks.
 
-    From exp(scores / epsilon), each iteration balances the prototypes and then the rows.
+    Starting from `exp(scores / epsilon)`, each iteration balances the prototypes and then the rows.
+    Every rank calls it.
+
+    Args:
+        scores: This rank's scores, `[rows, prototypes]`.
+        epsilon: The temperature. A smaller one makes the assignments sharper.
+        iters: How many iterations to run.
+        group: The ranks that share the batch, as in the
+            [common options][mpcl.losses.common.base.Options].
 
     Returns:
-        `[rows, prototypes]` as `scores` is, in float32 or better. Each row sums to 1. No gradient.
+        A tensor `[rows, prototypes]` in float32 or better, without a gradient. Each row sums to 1.
 
-    Example:
-        >>> sinkhorn(torch.tensor([[9.0, 1.0], [9.0, 1.0]]))
+    Examples:
+        >>> mpcl.sinkhorn(torch.tensor([[9.0, 1.0], [9.0, 1.0]]))
         tensor([[0.5000, 0.5000],
                 [0.5000, 0.5000]])
     """

@@ -161,32 +161,45 @@ def _harden(assignments: Tensor, hard: Tensor) -> None:
 class SwAVLoss(_SwappedPrediction, QueueState):
     """Swapped assignments between views (Caron et al., 2020, arXiv:2006.09882).
 
-    For each assignment crop, Q = exp(scores / epsilon) over all ranks' rows and the queue's. Each
-    Sinkhorn-Knopp iteration gives every prototype equal mass, then every row. Rows then sum to 1.
+    For each assignment crop, `Q = exp(scores / epsilon)` over all ranks' rows and the queue's. Each
+    Sinkhorn-Knopp iteration gives every prototype equal mass, and then every row. Each row of `Q`
+    then sums to 1.
 
         L = mean over rows, other crops, assignment crops and heads of
             -Σ Q · logsoftmax(scores / temperature), where Q gets no gradient.
 
+    The step count and the queue advance once in each call, except in `eval()` and when the loss is
+    not finite. Every rank holds the same queue. The `state_dict` has the format of
+    [`mpcl.Queue`][]'s, with `steps` for the training calls so far and a `queue` of the shape
+    `[assignment crops, queue_length, width]`.
+
+    In a step, the microbatches' `scores` and `embeddings` are joined crop by crop, so
+    Sinkhorn-Knopp spans the whole batch. The `prototypes` are those of the first microbatch.
+
+    If you come from VISSL, call `loss(output[1:], embeddings=output[0], prototypes=[...])` with
+    each head's prototype weights, which replaces `compute_queue_scores`. VISSL's `output_dir` is
+    `dump_dir`, its `num_prototypes` and `embedding_dim` are read from the inputs, and
+    `shk_powerlaw` has no counterpart.
+
     Args:
-        hard_assignment_steps: Q is one-hot in this many first steps.
-        queue_length: how many of the latest global rows of `embeddings` join the Sinkhorn-Knopp,
-            scored with the current `prototypes`. Every rank holds the same queue.
-        queue_start_step: the step from which rows enter the queue.
-        double_precision: runs Sinkhorn-Knopp in float64.
+        num_crops: How many views each sample has.
+        crops_for_assign: The indices of the crops whose assignments the other crops predict.
+        temperature: The temperature of the predicting softmax.
+        epsilon: The temperature of the assignments. A smaller one makes them sharper.
+        sinkhorn_iters: How many Sinkhorn-Knopp iterations to run. VISSL calls it `num_iters`.
+        hard_assignment_steps: For this many steps at the start, `Q` is one-hot. VISSL calls it
+            `temp_hard_assignment_iters`.
+        queue_length: How many of the latest rows of all ranks' `embeddings` join the
+            Sinkhorn-Knopp. They are scored with the current `prototypes`.
+        queue_start_step: The step from which rows enter the queue, VISSL's `queue.start_iter`.
+        double_precision: Whether to run Sinkhorn-Knopp in float64, VISSL's `use_double_precision`.
+        **options: The [common options][Options], except `exchange` and `backend`.
 
-    The other options are common to the losses: see docs/losses.md. The step count and the queue
-    advance once per call, but not in `eval()` or on a non-finite loss, and are in `state_dict`.
-
-    Shapes:
-        scores: [num_crops * rows, prototypes], crop by crop, or a list with one per head.
-        embeddings: [num_crops * rows, width]. Needed only with a queue.
-        prototypes: [prototypes, width], or a list with one per head. Needed only with a queue.
-
-    Example:
+    Examples:
         >>> collapsed = torch.zeros(2 * 16, 8)  # two crops of 16 identical rows
-        >>> loss = SwAVLoss(num_crops=2, stats=True)
-        >>> round(loss(collapsed).item(), 4), round(loss.stats["assignment_entropy"].item(), 4)
-        (2.0794, 2.0794)
+        >>> loss = mpcl.SwAVLoss(num_crops=2, stats=True)
+        >>> loss(collapsed), loss.stats["assignment_entropy"]  # both are log 8
+        (tensor(2.0794), tensor(2.0794))
     """
 
     steps: Tensor
@@ -225,6 +238,15 @@ class SwAVLoss(_SwappedPrediction, QueueState):
         embeddings: Tensor | None = None,
         prototypes: Tensor | Sequence[Tensor] | None = None,
     ) -> Tensor:
+        """Return the loss of all ranks' samples, as a scalar.
+
+        Args:
+            scores: `[num_crops * rows, prototypes]`, with all rows of one crop before the next
+                crop's. For several heads, pass a list with one such tensor for each.
+            embeddings: `[num_crops * rows, width]`, in the same order. Only a queue needs them.
+            prototypes: `[prototypes, width]`, or a list with one such tensor for each head. Only a
+                queue needs them.
+        """
         call = Call(self)
         with call.checking() as inputs:
             self._refuse_recomputation()
@@ -257,7 +279,14 @@ class SwAVLoss(_SwappedPrediction, QueueState):
         return value
 
     def allocate_queue(self, width: int) -> None:
-        """Size an unused queue now, for a loader that fills `state_dict()`'s tensors in place."""
+        """Give an unused queue its size now, instead of at the first call.
+
+        Call it before a loader that fills the tensors of `state_dict()` in place, as
+        `torch.distributed.checkpoint` does.
+
+        Args:
+            width: The width of the embeddings.
+        """
         if not self.queue.shape[2]:
             self.queue = self.queue.new_zeros(*self.queue.shape[:2], whole("width", width, 1))
 
@@ -320,19 +349,22 @@ def swav_loss(
     queue_scores: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """`SwAVLoss` (Caron et al., 2020, arXiv:2006.09882) for one head, without state.
+    """[`mpcl.SwAVLoss`][] for one head, as a function without state. It returns a scalar.
 
-        L = mean of -Σ sinkhorn(scores / epsilon) · logsoftmax(another crop's scores / temperature)
+    The arguments that are not listed here are the options of that class.
 
-    Shapes:
-        scores: [num_crops * rows, prototypes], crop by crop.
-        queue_scores: this rank's share, [assignment crops, queue rows, prototypes].
+    Args:
+        scores: `[num_crops * rows, prototypes]`, with all rows of one crop before the next crop's.
+        hard: Whether the assignments are one-hot.
+        queue_scores: The scores of this rank's share of a queue that you keep yourself,
+            `[assignment crops, queue rows, prototypes]`.
+        **options: The [common options][Options], except `exchange`, `backend` and `stats`.
 
-    Example:
+    Examples:
         >>> scores = torch.eye(2).repeat(2, 1)  # both crops agree on each row's prototype
         >>> settings = dict(temperature=1.0, epsilon=0.05, sinkhorn_iters=3)
-        >>> round(swav_loss(scores, num_crops=2, crops_for_assign=(0, 1), **settings).item(), 4)
-        0.3133
+        >>> mpcl.swav_loss(scores, num_crops=2, crops_for_assign=(0, 1), **settings)
+        tensor(0.3133)
     """
     with before_call("swav_loss", options):
         loss = _Stateless(

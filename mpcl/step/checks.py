@@ -2,6 +2,8 @@
 
 Checks that cost nothing always run. Those that read every parameter or need a sync run in an
 *audit*: a model's first steps, any step in a new mode, and one step in a hundred.
+
+Under torch 2.8 an audit cannot check that a kept graph's saved tensors are unchanged.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,10 @@
-"""Holds a rank's error until the ranks meet, and decides whose error they all raise."""
+"""Holds a rank's error until the ranks meet, and decides whose error they all raise.
+
+Of several errors, a rank's own exception is reported first, then a replay that differs, and then
+the end of the data. If the data of all ranks ends between two steps, the pipelines raise
+`StopIteration`. If one tensor-parallel rank fails alone inside forward, the ranks never meet, and
+its partners wait until their group times out.
+"""
 
 import math
 from collections.abc import Mapping, Sequence

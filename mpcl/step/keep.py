@@ -1,4 +1,8 @@
-"""Decides which microbatches keep their graph from the first pass."""
+"""Decides which microbatches keep their graph from the first pass.
+
+Each rank and stage may have its own `keep`. In a pipeline, a frozen tower runs once only on the
+stages before the first that learns.
+"""
 
 import logging
 import math

@@ -88,7 +88,11 @@ def _assign(module: nn.Module, state: Mapping[str, Any]) -> None:
 
 
 def state_to_save(loss: object, replicas: Peers, stages: Peers | None = None) -> dict[str, Any]:
-    """The last stage's state, on the CPU of every rank. All ranks of both groups call it."""
+    """The last stage's state, on the CPU of every rank. All ranks of both groups call it.
+
+    If the state differs between the replicas, the result is `{"mpcl_format": 2, "ranks": [...]}`,
+    with a `state_dict` for each. Loading that on another number of ranks is refused.
+    """
     state: dict[str, Any] = {}
     if stages is None or stages.rank == stages.size - 1:
         own = _as_bytes(loss.state_dict() if isinstance(loss, nn.Module) else {})

@@ -37,34 +37,89 @@ def cached_backward(
     scaler: torch.amp.GradScaler | None = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
-    """Add the gradient of the loss of all ranks' chunks to `.grad`, one chunk at a time.
+    """Add the gradient of the whole batch's loss to `.grad`, one microbatch at a time.
 
-    This is gradient caching (Gao et al., 2021, arXiv:2101.06983). It returns the detached loss.
+    It takes the place of the forward, the loss and `backward()`, and every rank calls it. The batch
+    is all microbatches of all ranks. Each microbatch either keeps its graph until the loss is
+    known, or runs forward a second time with the same random state. That replay is gradient caching
+    (Gao et al., 2021, arXiv:2101.06983).
 
     Args:
-        model: maps a chunk to some or all of the loss's arguments, as a tuple or a dict by name.
-            It may be, or hold, DDP and FSDP2 modules, whose group `group=None` then stands for.
-        loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of chunks'
-            values for each argument.
-        chunks: each is run as `model(*tuple)`, `model(**dict)` or `model(anything_else)`. Ranks
-            may hold different numbers of them, but at least one.
-        keep: how many chunks keep their graph, and so run forward only once: "auto" for as many
-            as memory safely allows, a count, "all", or a size such as "12GiB".
-        once: chunks that give only the loss's first argument, SigLIP's images or a retrieval
-            loss's queries. Each runs forward and backward once, and keeps nothing.
-        outputs: maps `(what the model returned, the chunk)` to the loss's arguments.
-        scaler: multiplies the gradients by its scale, as `scaler.scale(loss).backward()` does.
-        replay_tolerance: the relative difference between the passes that raises `ReplayError`.
+        model: A module that maps a microbatch to the loss's arguments. It returns a tuple of the
+            positional ones, or a dict with some or all of them by name. Features, `[rows, width]`,
+            are joined over the microbatches, and the scale and the bias are averaged. The module
+            may be, or hold, DDP and FSDP2 modules, compiled or not. A loss's `group=None` then
+            stands for their group.
+        loss: An mpcl loss, or a function inside [`mpcl.whole_batch`][]. Any other callable gets,
+            for each argument, a list of the microbatches' values.
+        chunks: This rank's microbatches. A tuple runs as `model(*x)`, a dict as `model(**x)`, and
+            anything else, a list included, as `model(x)`. Ranks may pass different numbers of them,
+            but at least one, which may have no rows. The iterable is read once. An iterator's
+            microbatches are copied, since it may reuse its tensors, and a list's are not.
+        keep: How many microbatches keep their graph, and so run forward only once. It trades memory
+            for time, and never changes the gradient. `"auto"` keeps as many as memory safely
+            allows. You can also pass a count, `"all"`, or a size for each rank such as `"12GiB"`,
+            in units from `B` to `TB` or `TiB`. A rank's only microbatch is always kept.
+        once: More microbatches, which give only the loss's first argument: SigLIP's images or a
+            retrieval loss's queries. Each runs forward and backward once, and keeps nothing. The
+            loss must be `SigLipLoss`, `RetrievalLoss` without `all_pairs` or further directions, or
+            `MatryoshkaLoss` around either, and not a subclass with its own `forward`. If one rank
+            has such a microbatch, every rank must have one.
+        outputs: A function `outputs(output, microbatch)` that returns the loss's arguments, for a
+            model that returns something else. It may read the model's parameters, even sharded
+            ones.
+        scaler: A gradient scaler. The gradients are scaled as by `scaler.scale(loss).backward()`,
+            so go on with `scaler.step` and `scaler.update`.
+        replay_tolerance: How far a replay's output may be from the first forward's, relative to its
+            norm, before the step raises [`mpcl.ReplayError`][]. `None` turns the check off.
+            `"auto"` goes by the narrowest dtype among the output, the parameters and autocast: it
+            is 1e-9 for float64, 1e-4 for float32, 4e-3 for float16 and TF32, and 2e-2 for bfloat16.
+            Outputs that are not finite pass, since a loss scaler must see them.
 
-    Example:
-        >>> import mpcl
-        >>> class Towers(nn.Linear):
-        ...     def forward(self, images, texts):
+    Returns:
+        The loss of the whole batch, as a detached scalar that is the same on every rank.
+
+    These details hold for what the model returns:
+
+    - An argument may nest tensors in tuples, lists, dicts and dataclasses. Token features are
+      padded to one length before they are joined.
+    - `"microbatch_loss": {name: (sum, count)}` adds a term to the loss. A term may come from some
+      microbatches only, and `None` stands for none. Every rank returns the same names.
+    - `"report": {name: number}` is averaged into `loss.stats`. A value of `None` leaves that
+      microbatch out of the mean.
+    - Under `once`, if a query has several passages, return `passage_counts` beside the passages.
+
+    These hold for `keep`:
+
+    - On a GPU a graph's size is what the allocator holds after its forward. On a CPU it is what
+      autograd saved.
+    - Each rank may have its own `keep`, but under `"auto"` all replicas replay whatever any of them
+      must.
+    - In its first two steps `"auto"` keeps no graph beside `once`. Without a pipeline it then keeps
+      none for an unsharded model over 1 GiB either.
+    - Rank 0 logs once what it kept, to the logger `"mpcl"`. That is a warning under `"auto"`, and
+      has the level `INFO` otherwise.
+
+    These hold for the gradients:
+
+    - DDP broadcasts its buffers once in a step. A microbatch may miss parameters, with or without
+      `find_unused_parameters`, and one that no rank used keeps `grad=None`. With `static_graph`,
+      the first step synchronises every microbatch.
+    - A parameter that no wrapper reduces is averaged over the ranks. It is left to you if it
+      differs between them, if DDP is told to ignore it, or under `grad_reduction="sum"`.
+    - Every rank must use the same parameters from outside the model. They are matched by their
+      values, so two heads that each run on one rank look like one head that differs between ranks.
+    - Past 8 microbatches, half-precision gradients are summed with compensation, which takes one
+      more copy of them.
+
+    Examples:
+        >>> class Towers(torch.nn.Linear):
+        ...     def forward(self, images, texts):  # returns the loss's arguments
         ...         return super().forward(images), super().forward(texts), 10.0
-        >>> model, pairs = Towers(4, 2), torch.randn(2, 8, 4)
-        >>> chunks = zip(pairs[0].split(2), pairs[1].split(2))
-        >>> value = cached_backward(model, mpcl.ClipLoss(), chunks)
-        >>> torch.allclose(value, mpcl.ClipLoss()(*model(*pairs)))
+        >>> model, images, texts = Towers(4, 2), torch.randn(8, 4), torch.randn(8, 4)
+        >>> microbatches = zip(images.split(2), texts.split(2))
+        >>> value = mpcl.cached_backward(model, mpcl.ClipLoss(), microbatches)
+        >>> torch.allclose(value, mpcl.ClipLoss()(*model(images, texts)))
         True
     """
     if not isinstance(model, nn.Module):
@@ -181,7 +236,7 @@ def _refuse_deepspeed(model: nn.Module) -> None:
 
 
 class _HalfSums:
-    """Adds up many chunks' gradients in half precision without losing the small terms.
+    """Adds up many microbatches' gradients in half precision without losing the small terms.
 
     It is Kahan's summation, with `.grad` as the compensation, and costs one more copy of it.
     """

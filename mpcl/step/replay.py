@@ -33,11 +33,20 @@ _is_replay = ContextVar("mpcl_is_replay", default=False)
 
 
 def is_replay() -> bool:
-    """Whether a microbatch is running forward for the second time. Skip your counters then.
+    """Whether a microbatch is running forward for the second time.
 
-    Example:
-        >>> is_replay()
-        False
+    The step puts back the state that a model's modules hold. Use this to keep any other counter
+    from counting a microbatch twice.
+
+    Examples:
+        >>> model, replays = torch.nn.Linear(4, 4), []
+        >>> def outputs(output, x):
+        ...     replays.append(mpcl.is_replay())
+        ...     return output, x, 1.0
+        >>> microbatches = torch.randn(8, 4).split(4)
+        >>> _ = mpcl.cached_backward(model, mpcl.ClipLoss(), microbatches, outputs=outputs, keep=0)
+        >>> replays
+        [False, False, True, True]
     """
     return _is_replay.get()
 

@@ -1,4 +1,4 @@
-"""The step under any engine without a pipeline, which runs one chunk after another."""
+"""The step under any engine without a pipeline, which runs one microbatch after another."""
 
 import logging
 import zlib
@@ -41,16 +41,16 @@ _LATE_TERM = (
 
 
 class Chunk:
-    """For adapters: a chunk that calls the model itself."""
+    """For adapters: a microbatch that calls the model itself."""
 
     def run(self, model: nn.Module) -> Any:
         raise NotImplementedError
 
 
 class Engine:
-    """Runs a chunk's backward and reduces the gradients: PyTorch with its wrappers, or ZeRO."""
+    """Runs a microbatch's backward and reduces the gradients: PyTorch and its wrappers, or ZeRO."""
 
-    # Whether every forward communicates, so that ranks with fewer chunks run their last one again.
+    # Whether every forward communicates, so that ranks with fewer microbatches repeat their last.
     forward_communicates = False
     # Whether every backward does, so that they need placeholders.
     reduces_every_backward = False
@@ -224,7 +224,7 @@ class Collectives:
 
 
 class _Chunks:
-    """A step's chunks, and how each gives the loss's arguments."""
+    """A step's microbatches, and how each gives the loss's arguments."""
 
     def __init__(self, step: Step, chunks: Any, once: Any, outputs: Outputs) -> None:
         self._step, self._outputs = step, outputs
@@ -238,7 +238,7 @@ class _Chunks:
                     "chunks is empty. Every rank passes at least one chunk, which may have no "
                     "rows; if an iterator ended early, give every rank the same number of batches."
                 )
-        # Where the chunks of `once` begin, if they have joined the others.
+        # Where the microbatches of `once` begin, if they have joined the others.
         self.seam = len(self._first) if step.checks.histories[0].has_unknown_counts else None
         if self.seam is not None:
             self._first, self._once = self._first + self._once, []
@@ -253,7 +253,7 @@ class _Chunks:
         return [x for x in (*tensors, *leaves_behind(tensors)) if not isinstance(x, nn.Parameter)]
 
     def __getitem__(self, key: Key) -> Any:
-        """Past a rank's last chunk, that one runs again."""
+        """Past a rank's last microbatch, that one runs again."""
         chunks = self._once if key.once else self._first
         return chunks[min(key.number, len(chunks) - 1)]
 

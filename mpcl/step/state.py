@@ -2,6 +2,14 @@
 
 Only what a forward has changed is ever put back. What the engine sets between forwards, and what
 only a backward changes, is left alone.
+
+State inside other objects that the modules hold, or in containers of over 4,096 items, is not put
+back. BatchNorm's running statistics advance once even under activation checkpointing.
+
+If forward begins to write a parameter through `.data` in the middle of training, replays repeat the
+write until the next audit. In the step that finds it, earlier microbatches may be replayed with the
+new value, if the parameter is over 64 KiB and the model is past its third step or over 1 GiB. Only
+the replay check sees that.
 """
 
 import itertools

@@ -15,6 +15,9 @@
 
 Each meeting drains a GPU's queue. Without model parallelism, the loss's own handshake stands for
 two more around the loss.
+
+So a step with `ClipLoss`, `SigLipLoss` or `RetrievalLoss` makes three handshakes, or five with
+model parallelism. A function as the loss adds two, besides those of the losses that it calls.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

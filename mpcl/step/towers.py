@@ -42,17 +42,22 @@ class SeparateTowers(nn.Module):
     """A loss whose arguments come from towers on different ranks, each under its own engine.
 
     Each rank makes the ordinary call, such as `cached_backward`, on its own tower, which returns a
-    dict with that tower's arguments. One tower gives the scale and bias. An argument's rows are
-    ordered by data-parallel rank and then by microbatch, and pair up in that order.
+    dict with that tower's arguments. One tower gives the scale and the bias. An argument's rows are
+    ordered by data-parallel rank and then by microbatch, and the towers' rows pair up in that
+    order.
+
+    A `"microbatch_loss"` or a `"report"` may come from any tower, and is in every tower's `stats`.
+    The step takes no `once`, and either all towers have a loss scaler or none. A frozen tower needs
+    no wrapper.
 
     Args:
-        loss: an mpcl loss or a `whole_batch` function, with no `group` of its own.
-        group: every rank of every tower, by default the world.
+        loss: An mpcl loss other than SwAV, or a [`mpcl.whole_batch`][] function, which gets all
+            rows on every rank. It may have neither parameters nor a `group` of its own.
+        group: Every rank of every tower, by default the world.
 
-    Example:
-        >>> import mpcl
-        >>> loss, x = SeparateTowers(mpcl.ClipLoss()), torch.eye(2)
-        >>> loss(image_features=x, text_features=x, logit_scale=1.0)  # one rank is both towers
+    Examples:
+        >>> towers, x = mpcl.SeparateTowers(mpcl.ClipLoss()), torch.eye(2)
+        >>> towers(image_features=x, text_features=x, logit_scale=1.0)  # one rank is both towers
         tensor(0.3133)
     """
 
@@ -92,10 +97,13 @@ class SeparateTowers(nn.Module):
         return resolve(group, self.spec.options["timeout"])
 
     def forward(self, **arguments: Any) -> Tensor:
-        """The loss of all ranks' arguments, outside a step.
+        """Return the loss of all ranks' arguments outside a step, as in an evaluation.
 
-        Ranks that have given the same rows in every call and step count once, as
-        tensor-parallel peers.
+        Ranks that have given the same rows in every call and step count once, as tensor-parallel
+        peers.
+
+        Args:
+            **arguments: This tower's arguments of the loss, by name and in the loss's shapes.
         """
         given = {name: x for name, x in arguments.items() if x is not None}
         devices = [x.device for x in given.values() if isinstance(x, Tensor)]
@@ -115,9 +123,13 @@ class SeparateTowers(nn.Module):
         return self.loss(*args, **keywords)
 
     def total_norm(self, norm: Tensor | float) -> Tensor:
-        """The norm of all towers' gradients, from that of this rank's tower. All ranks call it.
+        """Return the norm of all towers' gradients. Every rank calls it, after a step.
 
-        Clip each tower by it, and the step is that of one model.
+        Clip each tower by the result, and the optimizers' step is that of one model.
+
+        Args:
+            norm: The norm of this tower's gradients, as a number or a one-element tensor. A frozen
+                tower passes 0.
         """
         peers = self.peers()
         with Opening("total_norm", peers) as opening:

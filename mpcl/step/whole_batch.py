@@ -26,23 +26,35 @@ def whole_batch(
 ) -> Loss:
     """Make `fn` a loss that the step calls on each argument's rows, joined over the microbatches.
 
-    Args:
-        fn: takes the model's outputs by the names of its parameters, and returns the loss. In it,
-            an mpcl loss's `group=None` stands for the engine's data-parallel group.
-        shared: the parameters that have no rows, and are averaged over the microbatches.
-        gather: True gives `fn` the rows of all ranks, so a loss written for one process runs
-            unchanged. False gives it this rank's, and takes the mean of the ranks' results on
-            trust. None gives it this rank's, and refuses a result that is not the whole batch's.
+    `fn` may be called again within a step, so keep its state in an [`mpcl.Queue`][], or make it a
+    module with buffers. The step puts those back. A plain function must use the same queues in the
+    same order in each call. Only in plain PyTorch may `fn` hold parameters of its own, and never
+    one that belongs to a DDP or FSDP2 model.
 
-    Example:
-        >>> import mpcl
+    Half-precision features are widened to float32 for it. The statistics of the mpcl losses that it
+    calls reach the step's results, under names such as `ClipLoss/candidates` if there are several.
+
+    Args:
+        fn: A function that takes the model's outputs by the names of its parameters, each as
+            `[rows, ...]`, and returns the loss as a scalar. Inside it, `group=None` stands for the
+            engine's data-parallel group.
+        shared: The names of the parameters that have no rows. They are averaged over the
+            microbatches.
+        gather: Whose rows `fn` gets. With `None` it gets this rank's, and must return the loss of
+            all ranks' rows, as mpcl's losses and [`mpcl.global_mean`][] do. A plain mean over
+            equally many rows is allowed too, and anything else is refused. To tell them apart, the
+            step now and then calls `fn` with some of another rank's rows, and with each row twice.
+            With `True` it gets all ranks' rows, so a loss that was written for one process runs
+            unchanged. With `False` it gets this rank's, and the loss is the mean of the ranks'
+            results, without a check.
+
+    Examples:
         >>> clip, siglip = mpcl.ClipLoss(), mpcl.SigLipLoss()
-        >>> both = whole_batch(lambda a, b, s: clip(a, b, s) + siglip(a, b, s, -10), shared=["s"])
-        >>> class Towers(nn.Linear):
-        ...     def forward(self, x):
-        ...         return super().forward(x), x, 10.0
-        >>> model, rows = Towers(4, 4), torch.randn(8, 4)
-        >>> torch.allclose(mpcl.cached_backward(model, both, rows.split(2)), both(*model(rows)))
+        >>> def both(a, b, logit_scale):
+        ...     return clip(a, b, logit_scale) + siglip(a, b, logit_scale, -10)
+        >>> model, rows, loss = torch.nn.Linear(4, 4), torch.randn(8, 4), mpcl.whole_batch(both)
+        >>> value = mpcl.cached_backward(model, loss, rows.split(2), outputs=lambda y, x: (y, x, 2))
+        >>> torch.allclose(value, both(model(rows), rows, 2))
         True
     """
     if isinstance(fn, type) or not callable(fn):

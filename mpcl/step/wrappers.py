@@ -1,4 +1,4 @@
-"""Has DDP and FSDP2 reduce every gradient, whichever parameters each chunk and rank has used."""
+"""Has DDP and FSDP2 reduce every gradient, whichever parameters a microbatch or rank used."""
 
 import functools
 import sys
@@ -80,7 +80,7 @@ class Replicas:
             ddp.require_forward_param_sync = ddp in self._syncing
 
     def reduce_static(self, surrogate: Tensor, backward: Callable[[Tensor], None]) -> None:
-        """A static graph is the user's word that every chunk uses the same parameters."""
+        """A static graph is the user's word that every microbatch uses the same parameters."""
         for ddp in self._syncing:
             ddp.require_backward_grad_sync = True
             surrogate = private.ddp_after_forward(ddp, surrogate)

@@ -1,6 +1,9 @@
 """Fits a DeepSpeed file to the job, as Hugging Face's Trainer does.
 
 "auto" takes the job's value, and any other value must agree with it.
+
+DeepSpeed's schedulers take their first two steps at their lowest rate, which is usually 0. An
+optimizer that is offloaded to the CPU is PyTorch's AdamW, not DeepSpeed's compiled one.
 """
 
 import copy

@@ -1,4 +1,7 @@
-"""Held-out scores: recall for pairs, and nearest-neighbour accuracy for SwAV."""
+"""Held-out scores: recall for pairs, and nearest-neighbour accuracy for SwAV.
+
+Equal images or texts count once, and an image with several captions is found by any of them.
+"""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -1,4 +1,7 @@
-"""Notices a request to save and stop."""
+"""Notices a request to save and stop.
+
+A second SIGTERM to `mpcl train` ends the ranks at once.
+"""
 
 import os
 import signal

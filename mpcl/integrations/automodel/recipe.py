@@ -26,8 +26,16 @@ _NARROWING = {
 class TrainBiEncoderRecipe(private.WindowRecipe):
     """Sets each query against the passages of all microbatches and ranks of an optimizer step.
 
-    It takes the config of Automodel's recipe of this name. An optional section `mpcl` holds `keep`
-    and `replay_tolerance`, as in `mpcl.cached_backward`. Validation is the stock recipe's.
+    It is a subclass of Automodel's recipe of this name, and its validation is that recipe's.
+
+    Args:
+        cfg: The config of Automodel's recipe. An optional section `mpcl` holds `keep` and
+            `replay_tolerance`, as in [`mpcl.cached_backward`][].
+
+    Examples:
+        ```bash
+        torchrun --nproc-per-node 8 -m mpcl.integrations.automodel --config bi_encoder.yaml
+        ```
     """
 
     def __init__(self, cfg: Any) -> None:

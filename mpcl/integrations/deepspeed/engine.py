@@ -19,7 +19,16 @@ _warned: WeakSet[DeepSpeedEngine] = WeakSet()
 def check_engine(engine: DeepSpeedEngine) -> None:
     """Refuse the settings under which DeepSpeed gives a wrong gradient without an error.
 
-    `cached_backward` and `PipelineLoss` call this. Call it yourself to use a loss directly.
+    `cached_backward` and `PipelineLoss` call it. Call it once yourself if you use a loss directly.
+
+    Args:
+        engine: What `deepspeed.initialize` returned.
+
+    Examples:
+        ```python
+        check_engine(engine)
+        engine.backward(loss(*engine(images, texts)))
+        ```
     """
     if not isinstance(engine, DeepSpeedEngine):
         raise ValueError(

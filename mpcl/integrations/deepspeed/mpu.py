@@ -6,9 +6,17 @@ from mpcl.extras import needs_extra
 
 
 class MegatronMpu:
-    """`megatron.core.parallel_state`, plus the two functions that DeepSpeed misses in it.
+    """Tells DeepSpeed of Megatron's groups, for a model with Megatron's tensor-parallel layers.
 
-    Make it after `initialize_model_parallel`.
+    It is `megatron.core.parallel_state`, plus the two functions that DeepSpeed misses in it. Make
+    it after `initialize_model_parallel`. The adapters then use Megatron's data-parallel group. A
+    loss that you call yourself needs `group=engine.mpu.get_data_parallel_group`.
+
+    Examples:
+        ```python
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
+        engine, *_ = deepspeed.initialize(model=model, config=config, mpu=MegatronMpu())
+        ```
     """
 
     def __init__(self) -> None:

@@ -39,16 +39,28 @@ from mpcl.validation import whole
 class PipelineLoss:
     """A `PipelineModule`'s `loss_fn` whose negatives are all microbatches of all replicas.
 
-    Call its `train_batch` and `eval_batch` in place of the engine's, on every rank.
+    Call its `train_batch` and `eval_batch` in place of the engine's, on every rank. Both return
+    float32, and set `loss.stats` on every rank. The loss's state is saved with the optimizer's.
+
+    A float tensor without a gradient, such as a mask, may pass between stages. Float32 clipping at
+    ZeRO 0 counts every stage's gradients, where DeepSpeed's own counts only the first stage's.
+
+    The other arguments are those of [`mpcl.cached_backward`][], and each stage may have its own
+    `keep`.
 
     Args:
-        loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of
-            microbatches for each argument.
-        keep: how many microbatches keep their graph on this stage, and so run forward only once:
-            "auto" for as many as memory safely allows, a count, "all", or a size such as "12GiB".
-        arguments: maps the last layer's output and the microbatch's labels to the loss's
-            arguments. By default the last layer returns them, and the labels are ignored.
-        replay_tolerance: the relative difference between the passes that raises `ReplayError`.
+        arguments: A function `arguments(outputs, labels)` that maps the last layer's outputs and
+            the microbatch's labels to the loss's arguments, with features `[rows, width]`. By
+            default the last layer returns them, and the labels are ignored. A layer under
+            activation checkpointing must return a tuple, not a dict.
+
+    Examples:
+        ```python
+        pipeline_loss = PipelineLoss(mpcl.ClipLoss())
+        module = PipelineModule(layers, num_stages=2, loss_fn=pipeline_loss)
+        engine, *_ = deepspeed.initialize(model=module, config=config)
+        value = pipeline_loss.train_batch(engine, data_iter)
+        ```
     """
 
     def __init__(
@@ -73,11 +85,16 @@ class PipelineLoss:
         return outputs  # `Instructions` has made the model return its loss
 
     def train_batch(self, engine: PipelineEngine, data_iter: Iterator[Any] | None = None) -> Tensor:
-        """Take one optimizer step, and return the global loss on every rank.
+        """Take one optimizer step, and return the whole batch's loss on every rank.
 
-        It reads `gradient_accumulation_steps` pairs (inputs, labels) once, on the first and the
-        last stage, from `data_iter` or else from the engine's own training data. It raises
-        StopIteration if no rank has data left, and a ValueError if only some have.
+        It raises `StopIteration` if no rank has data left, and a `ValueError` if the data ends
+        within a batch or on some ranks only.
+
+        Args:
+            engine: What `deepspeed.initialize` returned for the `PipelineModule`.
+            data_iter: An iterator of pairs `(inputs, labels)`, by default over the engine's own
+                training data. The first and the last stage each read `gradient_accumulation_steps`
+                pairs from it, once.
         """
         _refuse_other_engines(engine)
         if clips_unwrapped_gradients(engine):
@@ -96,10 +113,16 @@ class PipelineLoss:
         num_micro_batches: int | None = None,
         return_features: bool = False,
     ) -> Any:
-        """The global loss in evaluation mode, on every rank. It takes one pass.
+        """Return the whole batch's loss in evaluation mode, on every rank. It takes one pass.
 
-        With `return_features` the result is `(loss, features)`. On the last stage `features` holds
-        the loss's arguments for each of this replica's microbatches, and on the others it is `[]`.
+        Args:
+            engine: What `deepspeed.initialize` returned for the `PipelineModule`.
+            data_iter: An iterator of pairs `(inputs, labels)`.
+            num_micro_batches: How many pairs to read, for a last batch that is short. The default
+                is `gradient_accumulation_steps`.
+            return_features: Whether to return `(loss, features)`. On the last stage `features`
+                lists the loss's arguments for each of this replica's microbatches, and on the
+                others it is `[]`.
         """
         _refuse_other_engines(engine)
         count = engine.micro_batches if num_micro_batches is None else num_micro_batches

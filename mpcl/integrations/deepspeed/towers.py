@@ -25,9 +25,19 @@ _is_saving = ContextVar("mpcl_is_saving_tower", default=False)
 
 
 class TowerMpu:
-    """For `deepspeed.initialize(mpu=...)`: the world's ranks, in order, as towers of these sizes.
+    """Deals the world's ranks to the towers, in order, for `deepspeed.initialize(mpu=...)`.
 
-    All ranks make it together. `tower` is the index of this rank's.
+    All ranks make it together. Its attribute `tower` is the index of this rank's tower.
+
+    Args:
+        *sizes: How many ranks each tower gets.
+
+    Examples:
+        ```python
+        mpu = TowerMpu(6, 2)  # on eight ranks
+        model = ImageTower() if mpu.tower == 0 else TextTower()
+        engine, *_ = deepspeed.initialize(model=model, config=config, mpu=mpu)
+        ```
     """
 
     def __init__(self, *sizes: int) -> None:
@@ -61,9 +71,19 @@ class TowerMpu:
 
 
 def as_tower(engine: DeepSpeedEngine) -> AbstractContextManager[None]:
-    """Run your own forwards of a ZeRO 3 tower in this block, as `cached_backward` does.
+    """A context for your own forwards of a tower under ZeRO 3, as in an evaluation.
 
     Stage 3 would otherwise wait for the other towers, and expect them to run the same modules.
+    `cached_backward` enters it by itself.
+
+    Args:
+        engine: The engine of this rank's tower.
+
+    Examples:
+        ```python
+        with as_tower(engine), torch.no_grad():
+            value = towers(**engine(batch))
+        ```
     """
     replicas, device = resolve(engine.data_parallel_group), torch.device(engine.device)
 
@@ -76,7 +96,21 @@ def as_tower(engine: DeepSpeedEngine) -> AbstractContextManager[None]:
 def clipping_together(
     engine: DeepSpeedEngine, towers: SeparateTowers
 ) -> AbstractContextManager[None]:
-    """In this block `engine.step()` clips by the norm of all towers' gradients."""
+    """A context in which `engine.step()` applies `gradient_clipping` to the norm of all towers.
+
+    It needs ZeRO's own optimizer. Stage 0 lacks that, and so does stage 1 with bfloat16 and float32
+    sums.
+
+    Args:
+        engine: The engine of this rank's tower.
+        towers: The loss that joins the towers.
+
+    Examples:
+        ```python
+        with clipping_together(engine, towers):
+            engine.step()
+        ```
+    """
     if not engine.zero_optimization() or isinstance(engine.optimizer, BF16_Optimizer):
         towers.refuse_norm(
             "clipping_together needs ZeRO's own optimizer, which stage 0 lacks, as does stage 1 "
@@ -86,7 +120,21 @@ def clipping_together(
 
 
 def save_tower(engine: DeepSpeedEngine, folder: str | Path, name: str, **options: Any) -> None:
-    """`engine.save_checkpoint`, into a subfolder with this tower's `name`. All ranks call it."""
+    """Save each tower into a subfolder of its own, in place of `engine.save_checkpoint`.
+
+    Every rank calls it. A plain save is refused, as the towers' files would overwrite each other.
+
+    Args:
+        engine: The engine of this rank's tower.
+        folder: The checkpoint's folder, the same for all towers.
+        name: The name of this tower's subfolder.
+        **options: Further arguments of `engine.save_checkpoint`.
+
+    Examples:
+        ```python
+        save_tower(engine, "runs/towers", ["image", "text"][mpu.tower])
+        ```
+    """
     token = _is_saving.set(True)
     try:
         engine.save_checkpoint(str(Path(folder, name)), **options)
@@ -97,7 +145,22 @@ def save_tower(engine: DeepSpeedEngine, folder: str | Path, name: str, **options
 def load_tower(
     engine: DeepSpeedEngine, folder: str | Path, name: str, tag: str | None = None, **options: Any
 ) -> tuple[str | None, dict[str, Any] | None]:
-    """`engine.load_checkpoint` of what `save_tower` has written, by default the latest."""
+    """Load what `save_tower` has written, in place of `engine.load_checkpoint`.
+
+    The other arguments are those of [`save_tower`][].
+
+    Args:
+        tag: The checkpoint's tag, by default the latest.
+        **options: Further arguments of `engine.load_checkpoint`.
+
+    Returns:
+        What `engine.load_checkpoint` returns, or `(None, None)` if there is no latest checkpoint.
+
+    Examples:
+        ```python
+        path, client_state = load_tower(engine, "runs/towers", ["image", "text"][mpu.tower])
+        ```
+    """
     if tag is None:
         # Only rank 0 writes the file, once every tower has saved.
         if (latest := next(Path(folder).glob("*/latest"), None)) is None:

@@ -45,12 +45,31 @@ def cached_backward(
     outputs: Outputs = None,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Tensor:
-    """Stands for one `engine.backward` on the loss of all ranks' chunks, and returns that loss.
+    """Take the place of the forward, the loss and `engine.backward`, for the whole batch.
 
-    Call `engine.step()` after each call. To DeepSpeed a rank's chunks are one micro-batch, so
-    `gradient_accumulation_steps` counts calls, each with negatives of its own. The arguments are
-    those of `mpcl.cached_backward`. An error in the second pass drops all the gradients since the
-    last optimizer step.
+    Call `engine.step()` after each call. DeepSpeed sees all of a rank's microbatches as one, so
+    `gradient_accumulation_steps` counts calls, each with negatives of its own. An error in the
+    second pass drops all the gradients since the last optimizer step.
+
+    The loss and `loss.stats` go to DeepSpeed's monitor. Under stages 1 and 2, ranks may use
+    different parameters, or use them in another order. Stage 2 reduces every parameter after each
+    microbatch, so separate microbatches for each tower cost more traffic.
+
+    `engine.save_checkpoint` stores the loss's state with the optimizer's, and the first step after
+    `load_checkpoint` hands it back to the loss. An engine may have several losses, of which one has
+    state.
+
+    The other arguments, and the result, are those of [`mpcl.cached_backward`][].
+
+    Args:
+        engine: What `deepspeed.initialize` returned, at any ZeRO stage and without a pipeline.
+
+    Examples:
+        ```python
+        microbatches = zip(images.split(16), texts.split(16))
+        value = cached_backward(engine, mpcl.ClipLoss(), microbatches)
+        engine.step()
+        ```
     """
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
     zero = Zero(engine)

@@ -39,11 +39,22 @@ _Replacements = Iterator[tuple[Any, str, Any]]
 
 @contextmanager
 def cpu_mode() -> Iterator[None]:
-    """Run unmodified megatron-core on the CPU and gloo, for tests and for debugging a layout.
+    """A context that runs unmodified megatron-core on the CPU, for tests and to debug a layout.
 
-    Build and run the model inside the block. CUDA's generator becomes the CPU's, and
-    `torch.compile` does nothing. All is put back on exit. For Megatron-LM's `pretrain()`, import
-    it before the block and parse the arguments within: they then choose gloo and the local layers.
+    Build and run the model inside the block. There CUDA's generator is the CPU's, and
+    `torch.compile` does nothing. Everything is put back on exit. Megatron's FSDP needs
+    `calculate_per_token_loss` in this mode.
+
+    For Megatron-LM's `pretrain()`, import it before the block and parse the arguments inside. They
+    then choose gloo and the local layers.
+
+    Examples:
+        ```python
+        torch.distributed.init_process_group("gloo")
+        with cpu_mode():
+            parallel_state.initialize_model_parallel(pipeline_model_parallel_size=2)
+            train()
+        ```
     """
     with ExitStack() as stack:
         for owner, name, value in (*_of_torch(), *_of_bridges()):

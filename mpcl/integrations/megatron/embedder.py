@@ -20,19 +20,39 @@ _POSITIONAL = (
 def as_embedder(
     model: _Model, embed_dim: int | None = None, *, pooling: str = "last", **head_options: Any
 ) -> _Model:
-    """Put a `ContrastiveHead` in the place of the output layer, and return the same model.
+    """Turn a language model into an embedder, by putting a head in the place of its output layer.
 
-    The last stage then returns `(features, logit_scale)`, and any other what it sends on. On every
-    stage `forward` also takes `pooling_mask` and `cu_seqlens`, which are the head's. The latter
-    defaults to `packed_seq_params`, and the former to the padding in Megatron's `padding_mask` or
-    dense `attention_mask`. Any other sign of padding without a `pooling_mask` is refused, as is
-    attention to padding or across a pack. A stage that receives its input runs once on each.
-    The other weights keep their names, so a language model's checkpoint loads.
+    The last stage then returns `(features, logit_scale)`, with features `[rows, embed_dim]`. Any
+    other stage returns what it sends on, and a stage that receives its input must run only once on
+    it. The other weights keep their names, so a language model's checkpoint loads. It lacks a
+    projection and a learned scale, so with those pass `--dist-ckpt-strictness log_all`.
+
+    On every stage, the model's `forward` takes two more keywords. `pooling_mask` is
+    `[rows, sequence]`, and true on the tokens that count. It defaults to the padding in Megatron's
+    `padding_mask` or in a dense `attention_mask`. `cu_seqlens` describes a pack, and defaults to
+    `packed_seq_params`. Any other sign of padding without a `pooling_mask` is refused, and so is
+    attention to padding or across a pack.
+
+    Megatron's `padding_mask` is true on the padding, and a `MimoModel` does not pass it on to MoE's
+    routers. A `GPTModel` that gets `decoder_input` needs a `pooling_mask`, which may be `None` to
+    say that nothing is padded. Outside a step, on a GPU, a refusal is an assertion on the device.
 
     Args:
-        model: a `GPTModel` or a `MimoModel`, or a list of its chunks, before DDP wraps any of it.
-            A `MimoModel` splits the mask for context parallelism itself, as it does the tokens.
-        head_options: those of `ContrastiveHead`.
+        model: A `GPTModel` or a `MimoModel`, or a list of its virtual stages, before DDP wraps any
+            of it. A `MimoModel` splits the mask for context parallelism itself, as it does the
+            tokens.
+        embed_dim: The width of the features, or `None` for the hidden size and no projection.
+        pooling: `"mean"`, or the `"first"` or the `"last"` token that counts.
+        **head_options: Further options of [`ContrastiveHead`][], such as `logit_scale`.
+
+    Returns:
+        The same model.
+
+    Examples:
+        ```python
+        model = as_embedder(GPTModel(...), logit_scale=20, learn_scale=False)
+        features, logit_scale = model(tokens, position_ids, None, pooling_mask=mask)
+        ```
     """
     chunks: list[Any] = model if isinstance(model, list) else [model]
     for chunk in chunks:

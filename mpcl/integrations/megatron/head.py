@@ -19,23 +19,35 @@ from mpcl.validation import one_of
 class ContrastiveHead(nn.Module):
     """Pools, projects and normalises each tower, and owns the logit scale and bias.
 
-    It returns `(*features, logit_scale)`, and then `logit_bias` if it has one: the positional
-    arguments of ClipLoss, SigLipLoss and RetrievalLoss. Tensor- and context-parallel peers all get
-    the same features, and must build the head from the same seed. The scale and bias stay float32
-    under `Float16Module`; in bfloat16 the scale could move only in steps of 3%. Before
-    megatron-core 0.21, build a distributed optimizer for them under `mixed_dtype_optimizer`.
+    Tensor- and context-parallel peers all get the same features, and must build the head from the
+    same seed. Under context parallelism the head expects Megatron's zigzag split.
+
+    The scale and the bias stay float32 under `Float16Module`, because in bfloat16 the scale could
+    move only in steps of 3%. Before megatron-core 0.21, build a distributed optimizer for them
+    inside [`mixed_dtype_optimizer`][mpcl.integrations.megatron.mixed_dtype_optimizer].
 
     Args:
-        config: Megatron's config.
-        widths: each tower's hidden width.
-        embed_dim: the features' width, or None for no projection.
-        pooling: "mean", or the "first" or "last" token that counts; or one of these for each tower.
-        learn_scale: False fixes the scale, which is then not in the `state_dict`.
-        share_projection: one projection for all towers, as for queries and passages.
-        logit_scale: the multiplier's first value. Its logarithm is learned.
-        max_logit_scale: the multiplier's limit.
-        logit_bias: the bias's first value, or None for no bias.
-        pg_collection: the `tp` and `cp` groups, if they are not `parallel_state`'s.
+        config: Megatron's `TransformerConfig`.
+        widths: The hidden width of each tower.
+        embed_dim: The width of the features, or `None` for no projection.
+        pooling: `"mean"`, or the `"first"` or the `"last"` token that counts. A list gives one for
+            each tower.
+        learn_scale: Whether the scale is learned. A fixed one is not in the `state_dict`.
+        share_projection: Whether all towers use one projection, as queries and passages may.
+        logit_scale: The first value of the multiplier, by default 1 / 0.07. The head learns its
+            logarithm.
+        max_logit_scale: The multiplier never exceeds this.
+        logit_bias: The first value of the bias, or `None` for no bias.
+        pg_collection: The `tp` and `cp` groups, if they are not those of `parallel_state`.
+
+    Examples:
+        >>> from megatron.core.transformer import TransformerConfig
+        >>> from mpcl.integrations.megatron import ContrastiveHead
+        >>> config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=1)
+        >>> head = ContrastiveHead(config, widths=[16, 32], embed_dim=8)
+        >>> images, texts, logit_scale = head(torch.randn(5, 4, 16), torch.randn(3, 4, 32))
+        >>> images.shape, texts.shape
+        (torch.Size([4, 8]), torch.Size([4, 8]))
     """
 
     def __init__(
@@ -80,14 +92,20 @@ class ContrastiveHead(nn.Module):
         masks: Sequence[Tensor | None] | None = None,
         cu_seqlens: Sequence[Any] | None = None,
     ) -> tuple[Tensor | None, ...]:
-        """Each tower is this rank's `[sequence, rows, width]`, or None, which gives None.
+        """Turn the towers' hidden states into the positional arguments of a loss.
 
         Args:
-            masks: for each tower None, or `[rows, sequence]`, true for the tokens that count. A
-                mask is split for context parallelism as the tokens were, and is whole under
-                sequence parallelism. A row without a token gets zeros.
-            cu_seqlens: for each tower None, or the whole pack's `cu_seqlens` or `PackedSeqParams`.
-                That tower is `[tokens, 1, width]`, and gives a feature for each sequence.
+            *towers: For each tower, this rank's `[sequence, rows, width]`, or `None`, which gives
+                `None`.
+            masks: For each tower, `None` or a mask `[rows, sequence]` that is true on the tokens
+                that count. Split it for context parallelism as the tokens were, and leave it whole
+                under sequence parallelism. A row without a token gets zeros.
+            cu_seqlens: For each tower, `None` or the whole pack's `cu_seqlens` or
+                `PackedSeqParams`. That tower is then `[tokens, 1, width]`, and gives one row of
+                features for each sequence.
+
+        Returns:
+            Each tower's features, `[rows, embed_dim]`, and then the scale and any bias.
         """
         masks, packings = ([None] * len(towers) if x is None else x for x in (masks, cu_seqlens))
         self._check(towers, masks, packings)

@@ -31,16 +31,32 @@ def embed_dataset(
     micro_batch_size: int,
     **options: Any,
 ) -> Tensor | None:
-    """The features of a map-style dataset, in its order and on the CPU. Every rank calls it.
+    """Run a data set through the pipeline, and return its features. Every rank calls it.
 
-    One rank of the last stage gets them, and all others get None. The model runs in evaluation
-    mode, and an error in it or in the data is raised on all ranks.
+    The model runs in evaluation mode, and an error in it or in the data is raised on all ranks.
 
     Args:
-        forward_step: returns the model's output, and a function that maps the last stage's to
-            `[rows, width]`.
-        options: the `DataLoader`'s `collate_fn` and `num_workers`, and the schedule's `seq_length`,
-            `pg_collection` and `p2p_communicator`.
+        forward_step: A function like that of training. It returns the model's output, and a
+            function that maps the last stage's output to `[rows, width]`.
+        model: The model that you would give the schedule. A `MimoModel` whose modules have ranks of
+            their own is refused.
+        dataset: The whole map-style data set, the same on every rank.
+        micro_batch_size: How many records run at a time on each replica.
+        **options: The `DataLoader`'s `collate_fn` and `num_workers`, and the schedule's
+            `seq_length`, `pg_collection` and `p2p_communicator`. A pipeline needs `seq_length`
+            unless its config has `variable_seq_lengths`.
+
+    Returns:
+        On one rank of the last stage, the features `[len(dataset), width]`, in the order of the
+        data set and in the host's memory. All other ranks get `None`.
+
+    Examples:
+        ```python
+        def forward_step(data_iterator, model):
+            return model(**next(data_iterator)), lambda output: output[0]
+
+        features = embed_dataset(forward_step, model, dataset, micro_batch_size=32, seq_length=128)
+        ```
     """
 
     def real_rows(features: Any, real: int) -> Tensor:

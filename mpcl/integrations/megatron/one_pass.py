@@ -26,14 +26,30 @@ _advances: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 def microbatch_loss_func(
     loss: LossLike, model: nn.Module | list[nn.Module] | None = None
 ) -> Callable[[Any], tuple[Tensor, Tensor, dict[str, Tensor]]]:
-    """A one-pass loss_func whose negatives are one microbatch from each data-parallel rank.
+    """A `loss_func` for Megatron's own schedule, which runs each microbatch only once.
 
-    It takes the loss's arguments, as a tuple or a dict by name, and logs what
-    `global_batch_schedule` does. The step's gradient is that of the mean over microbatches.
+    The negatives are one microbatch from each data-parallel rank, and the step's gradient is that
+    of the mean over microbatches. A loss's state advances in each microbatch's backward, so
+    `forward_only=True` leaves it alone. An error stays on its own rank.
 
     Args:
-        model: what the schedule is given, from which the config and the groups are read. By
-            default it is the Megatron model that ran last before the loss_func's first call.
+        loss: An mpcl loss, or a function inside [`mpcl.whole_batch`][].
+        model: The model that you give the schedule, from which the config and the groups are read.
+            By default a forward hook finds the Megatron model that ran last before the first call,
+            and the `loss_func` then serves only that model. The hook goes once it has found it, or
+            after 10,000 module calls. So make the `loss_func` before the model first runs.
+
+    Returns:
+        A function that takes the loss's arguments, as a tuple or a dict by name, with features
+        `[rows, width]`. It logs the loss and `loss.stats`.
+
+    Examples:
+        ```python
+        loss_func = microbatch_loss_func(mpcl.ClipLoss(), model)
+
+        def forward_step(data_iterator, model):
+            return model(next(data_iterator)), loss_func
+        ```
     """
     Objective(loss)  # refuses a bad loss now
     finder = ModelFinder(model)

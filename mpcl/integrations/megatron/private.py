@@ -176,11 +176,18 @@ def not_logging_moe() -> Iterator[None]:
 
 @contextmanager
 def mixed_dtype_optimizer() -> Iterator[None]:
-    """Build Megatron's distributed optimizer in this block if the model has a `ContrastiveHead`.
+    """A context in which to build the distributed optimizer of a model with a `ContrastiveHead`.
 
-    Before megatron-core 0.21 that optimizer cannot otherwise save or load float32 parameters, such
-    as the head's scale, in a half-precision model. From 0.21 on the block does nothing. `install`,
-    `cpu_mode` and NeMo's `GlobalBatchCallback` enter it by themselves.
+    Before megatron-core 0.21, that optimizer cannot otherwise save or load float32 parameters, such
+    as the head's scale, in a half-precision model. One that was built outside the block is refused
+    at the first step, so that you do not find out at the first checkpoint. From 0.21 on the block
+    does nothing. `install`, `cpu_mode` and NeMo's `GlobalBatchCallback` enter it by themselves.
+
+    Examples:
+        ```python
+        with mixed_dtype_optimizer():
+            optimizer = get_megatron_optimizer(optimizer_config, [model])
+        ```
     """
     if not BEFORE_0_21:
         yield

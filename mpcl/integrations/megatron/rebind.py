@@ -35,12 +35,26 @@ def install(
     once: Once = 0,
     replay_tolerance: ReplayTolerance = "auto",
 ) -> Iterator[None]:
-    """Within the block, each of Megatron's schedules is `global_batch_schedule(loss)`.
+    """A context in which each of Megatron's schedules sees the whole batch.
 
-    It is for the loops of Megatron-LM and Megatron-Bridge, which take no schedule. The schedules
-    and `get_forward_backward_func` are replaced in every module that has imported them, under any
-    name, or does so within the block. A loop that still holds one of Megatron's own raises at its
-    first step. Those two frameworks' checkpoints hold the loss's state.
+    It is for the loops of Megatron-LM and Megatron-Bridge, to which you cannot pass a schedule. It
+    takes the arguments of [`global_batch_schedule`][], and that schedule replaces Megatron's in
+    every module that has imported them, under any name, or does so within the block. That includes
+    Bridge's loops for evaluation, `use_dist_train` and MIMO.
+
+    The loss's state is saved with the checkpoint's `args`, or with Bridge's train state. It is
+    restored on resuming, but not when fine-tuning. A replay adds nothing to the loop's counts of
+    tokens and FLOPs. The checks for a NaN and a spike see the whole batch's loss, and if the rerun
+    state machine repeats a step, the loss's state goes back first.
+
+    A loop that got its schedule before the block raises an error at its first step. A block in
+    which no schedule ran gives a warning.
+
+    Examples:
+        ```python
+        with install(mpcl.RetrievalLoss(stats="all")):
+            pretrain(config, datasets_provider, ModelType.encoder_or_decoder, forward_step)
+        ```
     """
     schedule = global_batch_schedule(loss, keep=keep, once=once, replay_tolerance=replay_tolerance)
     get_previous = schedules.get_forward_backward_func

@@ -50,21 +50,60 @@ def global_batch_schedule(
 ) -> Callable[..., Results]:
     """What `get_forward_backward_func()` returns, but with the whole batch as negatives.
 
-    It takes the same keywords. `forward_step_func` returns the model's output, and a function
-    that maps the last stage's output to the loss's arguments: a tuple, or a dict by name.
-    The last stage gets one `{"loss": global loss, **loss.stats}` for each microbatch, of
-    one-element tensors, and the other stages get `[]`. An error on any rank is raised on all.
+    The schedule takes the same keywords as Megatron's. Your `forward_step_func` returns the model's
+    output and a function. That function stands where `loss_func` stood, and maps the last stage's
+    output to the loss's arguments: a tuple, or a dict by name, with features `[rows, width]`. An
+    error on any rank is raised on all.
+
+    The other arguments are those of [`mpcl.cached_backward`][]. Each stage may have its own `keep`.
 
     Args:
-        loss: an mpcl loss, a `whole_batch` function, or a callable that takes a list of
-            microbatches for each argument.
-        keep: how many microbatches keep their graph on this stage, and so run forward only once:
-            "auto" for as many as memory safely allows, a count, "all", or a size such as "12GiB".
-        once: this many microbatches, the last of each step, give only the loss's first argument:
-            SigLIP's images or a retrieval loss's queries. They run once, and keep nothing. With
-            "split", `forward_step` gets each batch for either tower in turn: see `runs_tower`.
-        replay_tolerance: how far the second pass's outputs may be from the first's, relative to
-            their norm. "auto" goes by dtype, and None turns the check off.
+        once: How many microbatches, the last of each step, give only the loss's first argument:
+            SigLIP's images or a retrieval loss's queries. They run once and keep nothing, and
+            `num_microbatches` includes them. With `"split"`, `forward_step` gets each batch for one
+            tower and later for the other, and asks
+            [`runs_tower`][mpcl.integrations.megatron.runs_tower] which. Use that under
+            `pretrain()`, which counts the microbatches itself.
+
+    Returns:
+        The schedule. On the last stage a call of it returns one dict for each microbatch, which
+        holds the whole batch's `"loss"` and `loss.stats` as one-element tensors. On the other
+        stages it returns `[]`.
+
+    These details hold for a call of the schedule:
+
+    - The data iterator is read once. It may draw random numbers, and `forward_step` may change a
+      batch. A kept microbatch does not call `forward_step` again.
+    - `forward_only=True` is one pass without a graph.
+    - The data-parallel group is `pg_collection.dp` if you pass that, and otherwise
+      `parallel_state`'s. In a `"microbatch_loss"`, context-parallel peers may each count their own
+      tokens.
+    - Under `once="split"` the step takes only one tower's arguments and terms from each call, and a
+      stage without work for that tower may ignore its input. If the towers lie so unevenly on the
+      stages that running both in one call would be over 5% faster, later steps do that.
+    - Before megatron-core 0.21 it turns `batch_p2p_comm` off for a step with two stages and virtual
+      stages, where Megatron would swap activations and gradients.
+    - For a `MimoModel` it calls Megatron's `finalize_model_grads` for each module. If you pass
+      another function, its calls of `scale_gradients` are ignored, as the gradients are already
+      normalised.
+
+    Examples:
+        ```python
+        def forward_step(data_iterator, model):
+            return model(next(data_iterator)), lambda output: output
+
+        forward_backward = global_batch_schedule(mpcl.ClipLoss())
+        results = forward_backward(
+            forward_step_func=forward_step,
+            data_iterator=data,
+            model=model,
+            num_microbatches=4,
+            seq_length=seq_length,
+            micro_batch_size=rows,
+            forward_only=False,
+        )
+        optimizer.step()
+        ```
     """
     if once != "split":
         whole('once, unless it is "split",', once, 0)

@@ -22,9 +22,17 @@ def trackers() -> list[Tracker]:
 
 
 def runs_tower(index: int) -> bool:
-    """Whether this call of `forward_step` must give the loss's first argument (0) or second (1).
+    """Whether this call of `forward_step` must run the given tower.
 
-    Both are true, except in a training step under `once="split"` that runs the towers apart.
+    It is true for both towers, except in a training step under `once="split"` that runs them apart.
+
+    Args:
+        index: 0 for the tower that gives the loss's first argument, and 1 for the second.
+
+    Examples:
+        >>> from mpcl.integrations.megatron import runs_tower
+        >>> [name for index, name in enumerate(["query", "passage"]) if runs_tower(index)]
+        ['query', 'passage']
     """
     if index not in (0, 1):
         raise ValueError(

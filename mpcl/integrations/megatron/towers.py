@@ -37,10 +37,22 @@ _SPANS = {
 
 
 def tower_groups(**towers: Mapping[str, int]) -> tuple[str, ProcessGroupCollection]:
-    """Deal the world's ranks to the towers in order. Returns this rank's tower and its groups.
+    """Deal the world's ranks to the towers, in order.
 
-    It takes the place of `initialize_model_parallel`, and all ranks call it. Each tower gives its
-    sizes above 1, as in `tower_groups(image={"tp": 2, "pp": 2}, text={"dp": 2})`.
+    It takes the place of `initialize_model_parallel`, and every rank calls it.
+
+    Args:
+        **towers: For each tower's name, a dict of its sizes along the axes `"tp"`, `"cp"`, `"dp"`
+            and `"pp"`. An axis that you leave out has the size 1. Together the towers must take all
+            ranks.
+
+    Returns:
+        The name of this rank's tower, and its process groups.
+
+    Examples:
+        ```python
+        name, groups = tower_groups(image={"tp": 2, "pp": 2}, text={"dp": 2})  # on six ranks
+        ```
     """
     shapes = {}
     for name, sizes in towers.items():
@@ -71,10 +83,17 @@ def tower_groups(**towers: Mapping[str, int]) -> tuple[str, ProcessGroupCollecti
 
 
 def clipping_together(optimizer: Any, towers: SeparateTowers) -> AbstractContextManager[None]:
-    """In this block `optimizer.step()` clips by the norm of all towers' gradients, and returns it.
+    """A context in which `optimizer.step()` clips by the norm of all towers, and returns that norm.
 
     Args:
-        optimizer: what `get_megatron_optimizer` returned.
+        optimizer: What `get_megatron_optimizer` returned for this rank's tower.
+        towers: The loss that joins the towers.
+
+    Examples:
+        ```python
+        with clipping_together(optimizer, towers):
+            optimizer.step()
+        ```
     """
     if not hasattr(optimizer, "chained_optimizers"):
         towers.refuse_norm(
@@ -86,9 +105,21 @@ def clipping_together(optimizer: Any, towers: SeparateTowers) -> AbstractContext
 def save_tower(
     state: dict[str, Any], folder: str | Path, name: str, groups: ProcessGroupCollection
 ) -> None:
-    """`dist_checkpointing.save` for all towers together, each with a sharded state dict of its own.
+    """Save all towers into one checkpoint, in place of `dist_checkpointing.save`.
 
-    `name` and `groups` are what `tower_groups` gave.
+    Every rank calls it. Megatron's own function would mix the towers' keys, and give all of them
+    the optimizer settings of rank 0.
+
+    Args:
+        state: The sharded state dict of this rank's tower.
+        folder: The checkpoint's folder, the same for all towers.
+        name: The tower's name, from [`tower_groups`][].
+        groups: The tower's groups, from the same call.
+
+    Examples:
+        ```python
+        save_tower({"model": model.sharded_state_dict()}, "runs/towers", name, groups)
+        ```
     """
     Path(folder).mkdir(parents=True, exist_ok=True)
     dist_checkpointing.save(_apart(state, name, groups), str(folder))
@@ -97,7 +128,16 @@ def save_tower(
 def load_tower(
     state: dict[str, Any], folder: str | Path, name: str, groups: ProcessGroupCollection
 ) -> dict[str, Any]:
-    """`dist_checkpointing.load` of what `save_tower` has written, in any layout."""
+    """Load this rank's tower in any layout, in place of `dist_checkpointing.load`.
+
+    It takes the arguments of [`save_tower`][], and returns the loaded state. Every rank calls it.
+
+    Examples:
+        ```python
+        state = load_tower({"model": model.sharded_state_dict()}, "runs/towers", name, groups)
+        model.load_state_dict(state["model"])
+        ```
+    """
     loaded = dist_checkpointing.load(_apart(state, name, groups), str(folder))
     return merge(merge(loaded["common"], loaded.get("local", {})), loaded.get("sharded", {}))
 

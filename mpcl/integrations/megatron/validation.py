@@ -31,16 +31,32 @@ class _Records(NamedTuple):
 
 
 class ValidationRecall:
-    """One of `pretrain()`'s `callbacks`. After each validation it logs recall in both directions.
+    """A callback of `pretrain()` that logs the recall over the whole validation set.
 
-    It embeds every record of `dataset` once, whatever `--eval-iters` and the batch sizes are. Rows
-    with one id count once, and any of a repeated query's answers is right. Validation no longer
-    shows the recall within one batch that a loss with `stats="all"` computes.
+    After each validation it embeds every record once, whatever `--eval-iters` and the batch sizes
+    are. It logs both directions, under names such as `image_to_text_recall@1`. They go to the log,
+    to TensorBoard and Weights & Biases with the suffix ` validation`, and to the `total_loss_dict`
+    that later callbacks see on the last stage. They replace the recall within one batch that a loss
+    with `stats="all"` computes.
+
+    A query competes for all passages that `forward_step` embeds, and each positive for all queries.
+    Rows with one id count once, and any of a repeated query's positives is right. `--eval-iters 0`
+    turns validation off, and this callback with it.
 
     Args:
-        loss, forward_step: those of training. The loss names the two towers and their ids.
-        dataset: the whole map-style validation set, the same on every rank.
-        options: those of `embed_dataset`. By default they follow the run's arguments.
+        loss: The loss of training, which names the two towers and their ids.
+        forward_step: The `forward_step` of training.
+        dataset: The whole map-style validation set, the same on every rank.
+        ks: The values of k for which the recall is logged.
+        **options: The options of [`embed_dataset`][mpcl.integrations.megatron.embed_dataset]. By
+            default they follow the run's arguments.
+
+    Examples:
+        ```python
+        recall = ValidationRecall(loss, forward_step, dataset=validation_set)
+        with install(loss):
+            pretrain(config, datasets_provider, model_type, forward_step, callbacks=[recall])
+        ```
     """
 
     def __init__(

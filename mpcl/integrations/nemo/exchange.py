@@ -13,7 +13,20 @@ from mpcl.comm import GroupLike, Transfer, never_compiled, resolve, swap
 def neighbour_exchange(
     from_rank: int, to_rank: int, tensor: Tensor, group: GroupLike = None
 ) -> Tensor:
-    """Send `tensor` to `to_rank`, and return what `from_rank` sent."""
+    """Send a tensor to one rank, and return what another sent, without a gradient.
+
+    Args:
+        from_rank: The global rank to receive from.
+        to_rank: The global rank to send to.
+        tensor: A tensor of any shape, which must be the same on both ends.
+        group: A group that holds those ranks, by default the world.
+
+    Examples:
+        ```python
+        left, right = (rank - 1) % world_size, (rank + 1) % world_size
+        from_left = neighbour_exchange(left, right, texts)
+        ```
+    """
     return neighbour_exchange_with_grad(from_rank, to_rank, tensor, group)
 
 
@@ -25,7 +38,20 @@ def neighbour_exchange_bidir(
     tensor_to_right: Tensor,
     group: GroupLike = None,
 ) -> tuple[Tensor, Tensor]:
-    """Send to both neighbours at once, and return `(from_right, from_left)`."""
+    """Send to both neighbours at once, and return `(from_right, from_left)` without a gradient.
+
+    Args:
+        left_rank: The global rank of the left neighbour.
+        right_rank: The global rank of the right neighbour.
+        tensor_to_left: A tensor of any shape, which must be the same on both ends.
+        tensor_to_right: Another tensor of any shape, under the same rule.
+        group: A group that holds those ranks, by default the world.
+
+    Examples:
+        ```python
+        from_right, from_left = neighbour_exchange_bidir(left, right, texts, texts)
+        ```
+    """
     return neighbour_exchange_bidir_with_grad(
         left_rank, right_rank, tensor_to_left, tensor_to_right, group
     )
@@ -34,7 +60,13 @@ def neighbour_exchange_bidir(
 def neighbour_exchange_with_grad(
     from_rank: int, to_rank: int, tensor: Tensor, group: GroupLike = None
 ) -> Tensor:
-    """`neighbour_exchange`, whose backward sends the gradient the other way."""
+    """[`neighbour_exchange`][], whose backward sends the gradient the other way.
+
+    Examples:
+        ```python
+        from_left = neighbour_exchange_with_grad(left, right, texts)
+        ```
+    """
     return _hop(group, [(to_rank, from_rank, tensor)])[0]
 
 
@@ -45,7 +77,13 @@ def neighbour_exchange_bidir_with_grad(
     tensor_to_right: Tensor,
     group: GroupLike = None,
 ) -> tuple[Tensor, Tensor]:
-    """`neighbour_exchange_bidir`, whose backward sends the gradients the other way."""
+    """[`neighbour_exchange_bidir`][], whose backward sends the gradients the other way.
+
+    Examples:
+        ```python
+        from_right, from_left = neighbour_exchange_bidir_with_grad(left, right, texts, texts)
+        ```
+    """
     from_right, from_left = _hop(
         group, [(left_rank, right_rank, tensor_to_left), (right_rank, left_rank, tensor_to_right)]
     )

@@ -54,9 +54,23 @@ class _Reduction(MegatronLossReduction):
 
 
 class ClipMegatronLoss(_Reduction):
-    """CLIP on `(image_features, text_features, logit_scale)`, over the data-parallel group.
+    """NeMo 2.7's loss reduction for CLIP, over the data-parallel group.
 
-    NeMo's three options are accepted, and change nothing.
+    The model returns `(image_features, text_features, logit_scale)`, with features `[rows, width]`.
+    The reduction returns `(loss, {"avg": the loss with the shape [1]})`. Without
+    `GlobalBatchCallback`, the negatives are one microbatch from each data-parallel rank.
+
+    Args:
+        local_loss: It has no effect, as every rank gets the loss of all ranks.
+        gather_with_grad: It has no effect, as the gradient is always the true one.
+        cache_labels: It has no effect.
+
+    Examples:
+        ```python
+        @property
+        def training_loss_reduction(self):
+            return ClipMegatronLoss()
+        ```
     """
 
     def __init__(
@@ -68,22 +82,46 @@ class ClipMegatronLoss(_Reduction):
 
 
 class SigLipMegatronLoss(_Reduction):
-    """SigLIP on `(image_features, text_features, logit_scale, logit_bias)`, likewise."""
+    """A loss reduction for SigLIP, which otherwise works as [`ClipMegatronLoss`][] does.
+
+    The model returns `(image_features, text_features, logit_scale, logit_bias)`, with features
+    `[rows, width]`.
+
+    Args:
+        bidir: Whether the texts travel around the ring of ranks in both directions.
+
+    Examples:
+        ```python
+        @property
+        def training_loss_reduction(self):
+            return SigLipMegatronLoss()
+        ```
+    """
 
     def __init__(self, *, bidir: bool = True) -> None:
         super().__init__(siglip.SigLipLoss(exchange="bidir" if bidir else "ring"))
 
 
 class GlobalBatchCallback(Callback):
-    """Runs each step through `global_batch_schedule(loss)`.
+    """A callback for NeMo 2.7's trainer that makes the whole batch the negatives.
 
-    The model's last stage returns the loss's arguments. `loss` takes the place of the model's
-    loss reduction, whose `reduce` still gets one `{"avg": the loss}` for each microbatch.
+    It runs each training, validation and test step through
+    [`global_batch_schedule`][mpcl.integrations.megatron.global_batch_schedule], whose other
+    arguments it takes. The model's last stage returns the loss's arguments. `loss` takes the place
+    of the model's loss reduction, whose `reduce` still gets one `{"avg": the loss}` for each
+    microbatch. The model, and other callbacks' `on_megatron_microbatch_start` and `_end`, run again
+    for each microbatch that is replayed.
 
     Args:
-        outputs: maps `(what the last stage returned, the microbatch)` to the loss's arguments.
+        once: How many microbatches, the last of each step, give only the loss's first argument.
+        outputs: A function `outputs(output, microbatch)` that returns the loss's arguments, for a
+            last stage that returns something else.
 
-    The other options are those of `global_batch_schedule`.
+    Examples:
+        ```python
+        callback = GlobalBatchCallback(mpcl.ClipLoss())
+        trainer = nl.Trainer(strategy=nl.MegatronStrategy(), callbacks=[callback])
+        ```
     """
 
     def __init__(

@@ -18,7 +18,24 @@ from mpcl.losses.common.base import Loss
 
 
 class ClipLoss(nn.Module):
-    """Takes `(image_features, text_features, logit_scale)`, over Megatron's data-parallel group."""
+    """NeMo 2.0's CLIP loss, over Megatron's data-parallel group.
+
+    It finds the model by watching it run, so make it before the model's first forward, and make one
+    for each model. It returns no count of tokens, so it refuses `calculate_per_token_loss`.
+
+    Args:
+        local_loss: It has no effect, as every rank gets the loss of all ranks.
+        gather_with_grad: It has no effect, as the gradient is always the true one.
+        cache_labels: It has no effect.
+
+    Examples:
+        ```python
+        loss_func = ClipLoss()
+
+        def forward_step(data_iterator, model):
+            return model(next(data_iterator)), loss_func
+        ```
+    """
 
     def __init__(
         self, local_loss: bool = False, gather_with_grad: bool = False, cache_labels: bool = False
@@ -30,13 +47,33 @@ class ClipLoss(nn.Module):
         self._model = ModelFinder()
 
     def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return `(loss, {"loss": the loss with the shape [1]})`.
+
+        Args:
+            output_tensor: `(image_features, text_features, logit_scale)`, with features
+                `[rows, width]`.
+        """
         return loss_and_stats(self.loss, output_tensor, self._model.find())
 
 
 class SigLipLoss(nn.Module):
-    """Takes `(image_features, text_features, logit_scale, logit_bias)`.
+    """NeMo 2.0's SigLIP loss. It finds its model as [`ClipLoss`][] does.
 
-    With `world_size=1` and no `group` it does not communicate.
+    Args:
+        cache_labels: It has no effect.
+        rank: It has no effect, as the rank is read from the group.
+        world_size: The size of the data-parallel group. With 1 and no `group`, the loss does not
+            communicate.
+        group: The ranks that share a batch, by default the model's data-parallel group.
+        bidir: Whether the texts travel around the ring of ranks in both directions.
+
+    Examples:
+        ```python
+        loss_func = SigLipLoss(world_size=parallel_state.get_data_parallel_world_size())
+
+        def forward_step(data_iterator, model):
+            return model(next(data_iterator)), loss_func
+        ```
     """
 
     def __init__(
@@ -57,6 +94,12 @@ class SigLipLoss(nn.Module):
         self._model = ModelFinder()
 
     def forward(self, output_tensor: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return `(loss, {"loss": the loss as a scalar})`.
+
+        Args:
+            output_tensor: `(image_features, text_features, logit_scale, logit_bias)`, with features
+                `[rows, width]`.
+        """
         parts = self._model.find()
         with engine_group(groups.of_model(parts)[0]):
             size = self.loss.peers().size

@@ -43,17 +43,35 @@ def global_batch_step(
     replay_tolerance: ReplayTolerance = "auto",
     **kwargs: Any,
 ) -> Tensor | None:
-    """Stands for `schedule.step`. The last stage gets the loss of all replicas' microbatches.
+    """Take the place of `schedule.step`, with all replicas' microbatches as negatives.
 
-    The schedule's own `loss_fn` and `scale_grads` are not used. The gradients end up averaged over
-    the replicas, by the stages' DDP or FSDP2 if they have one.
+    The gradients end up averaged over the replicas, by the stages' DDP or FSDP2 if they have one.
+    It needs torch 2.13. The other arguments are those of [`mpcl.cached_backward`][].
 
     Args:
-        inputs, kwargs: as for `schedule.step`.
-        group: the data-parallel group. None is that of the stages' DDP or FSDP2.
-        target, outputs: `outputs(output, the microbatch's rows of target)` maps what the last
-            stage returns to the loss's arguments.
-        keep, replay_tolerance: as in `mpcl.cached_backward`.
+        schedule: A schedule of `torch.distributed.pipelining`. Its own `loss_fn` and `scale_grads`
+            are not used. Zero-bubble and other schedules that split their backward are refused,
+            because they lose the gradient of any parameter that a stage's float inputs do not lead
+            to, such as a second tower's.
+        *inputs: The first stage's inputs, as for `schedule.step`.
+        group: The data-parallel group, by default that of the stages' DDP or FSDP2.
+        target: On the last stage, a tensor `[rows, ...]` that is split into microbatches for
+            `outputs`.
+        outputs: A function `outputs(output, target)` that maps the last stage's output, and the
+            microbatch's rows of `target`, to the loss's arguments.
+        **kwargs: Keyword inputs, as for `schedule.step`.
+
+    Returns:
+        The whole batch's loss on the last stage, and `None` on the others.
+
+    Examples:
+        ```python
+        if stage.is_first:
+            global_batch_step(schedule, loss, rows)
+        else:
+            value = global_batch_step(schedule, loss, target=rows, outputs=lambda y, x: (y, x, 1.0))
+        optimizer.step()
+        ```
     """
     parts = [_Part(stage) for stage in private.stages_of(schedule)]
     layout, count = _layout(schedule, parts, group), private.microbatch_count(schedule)

@@ -1,4 +1,4 @@
-"""Cuts a column of a window into mini-batches of texts of like length."""
+"""Cuts a column of a window into microbatches of texts of like length."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class MiniBatch(Chunk):
 
 
 class Limits(NamedTuple):
-    """A cached loss's most texts in a mini-batch, or if given its most real tokens."""
+    """A cached loss's most texts in a microbatch, or if given its most real tokens."""
 
     size: int | None = None
     tokens: int | None = None
@@ -68,7 +68,7 @@ class Part(NamedTuple):
 
 
 class Column:
-    """This rank's rows of one column. Without limits no mini-batch has more tokens than a batch.
+    """This rank's rows of one column. Without limits no microbatch has more tokens than a batch.
 
     Args:
         sorts: False keeps the rows in their order.
@@ -83,11 +83,11 @@ class Column:
         for features, trims in _joined(parts) if sorts else parts:
             order.append(taken + self._cut(features, trims, sorts and is_plain(features)))
             taken += len(order[-1])
-        # For each row of the mini-batches, its place in the window.
+        # For each row of the microbatches, its place in the window.
         self.order = torch.cat(order)
 
     def fill(self, count: int, sample: Features) -> None:
-        """Up to `count` mini-batches, with ones that give no rows."""
+        """Up to `count` microbatches, with ones that give no rows."""
         if len(self.mini_batches) < count:
             # Only plain text is certain to have been sliced rightly.
             sample = private.slice_rows(sample, 0, 1) if is_plain(sample) else sample

@@ -1,6 +1,6 @@
 """Runs any loss unchanged, on every rank, as one process would on the whole window.
 
-The step embeds the columns in mini-batches. The loss's calls of the model are then looked up in
+The step embeds the columns in microbatches. The loss's calls of the model are then looked up in
 the gathered embeddings, and each rank takes the gradient of its own rows back into the step.
 """
 

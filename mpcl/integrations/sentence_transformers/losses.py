@@ -20,10 +20,20 @@ class Choices:
 
 
 class CachedMultipleNegativesRankingLoss(Choices, originals.CachedMultipleNegativesRankingLoss):
-    """The original, but under mpcl's trainer `gather_across_devices=False` keeps negatives local.
+    """The loss of this name, with two more choices that only mpcl's trainer reads.
 
     Args:
-        keep: stands for the trainer's.
+        model: The model that you train.
+        *args: The original's further positional arguments.
+        keep: It takes the place of the trainer's `keep` for this loss.
+        **kwargs: The original's keyword arguments. If you pass `gather_across_devices=False`
+            explicitly, each rank has only its own negatives.
+
+    Examples:
+        ```python
+        loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=32, keep=0)
+        SentenceTransformerTrainer(model, args, data, loss=loss).train()
+        ```
     """
 
     def __init__(self, model: Any, *args: Any, keep: Keep = "auto", **kwargs: Any) -> None:
@@ -32,6 +42,12 @@ class CachedMultipleNegativesRankingLoss(Choices, originals.CachedMultipleNegati
         self._choose(keep, args[4] if len(args) > 4 else kwargs.get("gather_across_devices"))
 
     def forward(self, sentence_features: Any, labels: Any) -> Any:
+        """Run the original's `forward`, as sentence-transformers' own trainer does.
+
+        Args:
+            sentence_features: The tokenised batch of each column.
+            labels: The batch's labels, which the loss ignores.
+        """
         sentence_features = list(sentence_features)
         if any("offsets" in features for features in sentence_features):
             raise ValueError(
@@ -42,10 +58,16 @@ class CachedMultipleNegativesRankingLoss(Choices, originals.CachedMultipleNegati
 
 
 class CachedGISTEmbedLoss(Choices, originals.CachedGISTEmbedLoss):
-    """The original, but under mpcl's trainer `gather_across_devices=False` keeps negatives local.
+    """The loss of this name, with the choices of [`CachedMultipleNegativesRankingLoss`][].
 
     Args:
-        keep: stands for the trainer's.
+        guide: The model that finds the false negatives.
+
+    Examples:
+        ```python
+        loss = CachedGISTEmbedLoss(model, guide, mini_batch_size=32, keep=0)
+        SentenceTransformerTrainer(model, args, data, loss=loss).train()
+        ```
     """
 
     def __init__(

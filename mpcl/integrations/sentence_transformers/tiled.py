@@ -63,7 +63,7 @@ def tiled_work(
     seed: int,
     **options: Any,
 ) -> Work:
-    """The loss gets the queries in their mini-batches' order, and the passages in those runs."""
+    """The loss gets the queries in their microbatches' order, and the passages in those runs."""
     is_late = isinstance(inner, _LATE_INTERACTION)
     sides: dict[str, list[MiniBatch]] = {"queries": [], "passages": []}
     order, counts, ids, taken = [], [], [], 0
@@ -190,7 +190,7 @@ def _prefixes(loss: Any, seed: int) -> tuple[list[int], list[float]]:
 
 @torch.no_grad()
 def _guided(loss: Any, column: Column, sample: Features) -> Tensor:
-    """The guide's embeddings, in the order of the column's mini-batches."""
+    """The guide's embeddings, in the order of the column's microbatches."""
     found = []
     for features in list(column.untrimmed()) or [sample]:
         if loss.must_retokenize:

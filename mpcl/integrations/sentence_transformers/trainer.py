@@ -60,13 +60,7 @@ class _Share:
 
 
 class _Trainer(SourceWindows):
-    """It takes the original's arguments. A loss's batch is the accumulation window of all ranks.
-
-    Args:
-        keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is some of a column.
-        stats: True or "all" logs what that option of mpcl's losses gives, where one of them runs.
-        mix_datasets: True lets a window hold batches of several data sets.
-    """
+    """What the three trainers share. `SentenceTransformerTrainer` describes the arguments."""
 
     loss: Any
 
@@ -329,15 +323,50 @@ class _Trainer(SourceWindows):
 
 
 class SentenceTransformerTrainer(_Trainer, theirs.SentenceTransformerTrainer):
-    __doc__ = _Trainer.__doc__
+    """The trainer of this name, but a loss's batch is the accumulation window of all ranks.
+
+    Each column of the window is embedded in microbatches. `keep`, which counts those, and
+    `replay_tolerance` are as in [`mpcl.cached_backward`][].
+
+    Args:
+        *args: The positional arguments of sentence-transformers' trainer.
+        stats: `True` or `"all"` logs the statistics that the
+            [common option][mpcl.losses.common.base.Options] of that name gives, wherever one of
+            mpcl's losses runs.
+        **kwargs: The keyword arguments of sentence-transformers' trainer, and `mix_datasets`. With
+            several data sets, each window comes from one of them by default. `mix_datasets=True`
+            keeps the original's order, in which a window mixes them.
+
+    Examples:
+        ```python
+        args = SentenceTransformerTrainingArguments("out", gradient_accumulation_steps=4)
+        loss = MultipleNegativesRankingLoss(model)
+        SentenceTransformerTrainer(model, args, data, loss=loss).train()
+        ```
+    """
 
 
 class SparseEncoderTrainer(_Trainer, theirs.SparseEncoderTrainer):
-    __doc__ = _Trainer.__doc__
+    """The trainer of this name, with the arguments of [`SentenceTransformerTrainer`][].
+
+    Examples:
+        ```python
+        ranking = SparseMultipleNegativesRankingLoss(model)
+        loss = SpladeLoss(model, ranking, document_regularizer_weight=3e-5)
+        SparseEncoderTrainer(model, args, data, loss=loss).train()
+        ```
+    """
 
 
 class MultiVectorEncoderTrainer(_Trainer, theirs.MultiVectorEncoderTrainer):
-    __doc__ = _Trainer.__doc__
+    """The trainer of this name, with the arguments of [`SentenceTransformerTrainer`][].
+
+    Examples:
+        ```python
+        loss = MultiVectorMultipleNegativesRankingLoss(model)
+        MultiVectorEncoderTrainer(model, args, data, loss=loss).train()
+        ```
+    """
 
 
 class _Zero(WholeBatch):

@@ -57,7 +57,7 @@ class WholeWindow:
     def outputs(
         self, calls: Sequence[tuple[_Parts, int, Tensor | None]]
     ) -> list[dict[str, Tensor]]:
-        """Each call is its mini-batches' outputs, its column, and their rows' places if sorted."""
+        """Each call is its microbatches' outputs, its column, and their rows' places if sorted."""
         own = [{name: _width(xs) for name, xs in parts.items()} for parts, _, _ in calls]
         found: list[dict[str, Tensor]] = []
         of_ranks = zip(*gather_objects(self._peers, own, self._device), strict=True)

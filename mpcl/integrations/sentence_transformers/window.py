@@ -147,7 +147,7 @@ class Source:
 
 @dataclass
 class Cutter:
-    """Makes mini-batches in the way that this model, loss and engine allow."""
+    """Makes microbatches in the way that this model, loss and engine allow."""
 
     trims: Callable[[Features], bool]
     limits: Limits
@@ -156,7 +156,7 @@ class Cutter:
     device: torch.device
 
     def columns(self, source: Source, sorts: bool = True, trims: bool = True) -> list[Column]:
-        """Each has at least one mini-batch, so that a rank without rows still takes part."""
+        """Each has at least one microbatch, so that a rank without rows still takes part."""
         columns = []
         for at in range(source.width):
             features = (x.columns[at] for x in source.batches)
@@ -175,5 +175,5 @@ def named(column: Column, name: str, **keywords: Any) -> list[MiniBatch]:
 
 
 def dealt(x: Tensor, mini_batches: Sequence[MiniBatch]) -> Iterator[tuple[MiniBatch, Tensor]]:
-    """Each mini-batch with its rows of `x`."""
+    """Each microbatch with its rows of `x`."""
     return zip(mini_batches, x.split([y.rows for y in mini_batches]), strict=True)

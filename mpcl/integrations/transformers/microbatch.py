@@ -1,4 +1,4 @@
-"""One device's batch as a chunk of the step, and what the loss gets of it if it is filler."""
+"""One device's batch as a microbatch of the step, and what the loss gets of it if it is filler."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext

@@ -36,17 +36,30 @@ from mpcl.step.replicas import highest
 class ContrastiveTrainer(WindowTrainer):
     """A `Trainer` whose negatives are all the batches of an accumulation window, on all ranks.
 
-    An evaluation's loss is that of one batch from each rank, and its predictions are the features.
+    A microbatch is one device's batch. An evaluation's loss is that of one batch from each rank,
+    and its predictions are the two sides' features, each `[rows, width]`. `keep` and
+    `replay_tolerance` are those of [`mpcl.cached_backward`][].
 
     Args:
-        loss: an mpcl loss or a `whole_batch` function. A batch's keys that are named like its
-            keyword-only arguments, such as `text_ids`, go to it and not to the model.
-        outputs: maps `(what the model returned, the batch)` to the loss's arguments. None knows
-            CLIP, SigLIP, SigLIP 2 and `VisionTextDualEncoderModel`, whose towers it can run apart,
-            and takes any other model's output as it is.
-        keep, replay_tolerance: as in `mpcl.cached_backward`. A microbatch is one device's batch.
-        stats: True or "all" logs what the losses' option of that name gives, and leaves the loss's
-            own options as they are. False logs only what the loss itself was asked for.
+        *args: The positional arguments of `Trainer`.
+        loss: An mpcl loss, or a function inside [`mpcl.whole_batch`][]. A batch's keys that are
+            named like its keyword-only arguments, such as `text_ids`, go to it and not to the
+            model.
+        outputs: A function `outputs(output, batch)` that returns the loss's arguments. Without one,
+            the trainer knows CLIP, SigLIP, SigLIP 2 and `VisionTextDualEncoderModel`, whose towers
+            it can run apart. Of any other model it reads `image_embeds` and `text_embeds`, or else
+            takes the output as the loss's arguments.
+        stats: `True` or `"all"` logs the statistics that the
+            [common option][mpcl.losses.common.base.Options] of that name gives, without changing
+            the loss's own options. `False` logs only what the loss itself was asked for.
+        **kwargs: The keyword arguments of `Trainer`.
+
+    Examples:
+        ```python
+        args = TrainingArguments("out", gradient_accumulation_steps=4)
+        trainer = ContrastiveTrainer(model, args, train_dataset=pairs, loss=mpcl.ClipLoss())
+        trainer.train()
+        ```
     """
 
     _signature_columns: Any

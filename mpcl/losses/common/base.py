@@ -21,7 +21,75 @@ _watchers: ContextVar[tuple[Callable[[object], None], ...]] = ContextVar(
 
 
 class Options(TypedDict, total=False):
-    """The options that all losses share. See docs/losses.md for what each means."""
+    """The keyword arguments that every built-in loss takes besides its own.
+
+    Attributes:
+        group: The ranks that share a batch: a process group, a one-dimensional `DeviceMesh`, a
+            callable that returns either, or `"local"` for no communication. It is looked up at each
+            call. The default, `None`, is the engine's data-parallel group inside an adapter.
+            Elsewhere it is the default process group, or this process alone if there is none. There
+            `None` is refused if Megatron or DeepSpeed has a data-parallel group that is smaller
+            than the world, because the world would then hold some rows twice.
+        exchange: How the ranks see each other's rows. `"gather"` fetches all rows at once, and
+            `"sliced"` fetches them in slices to save memory. `"ring"` passes them from neighbour to
+            neighbour, and `"bidir"` does so in both directions. The default, `"auto"`, gathers, and
+            goes over to slices when the rows exceed a memory budget.
+        grad_reduction: How your engine combines the ranks' gradients. The default, `"mean"`, suits
+            DDP, FSDP2, Megatron and DeepSpeed. Pass `"sum"` if you add the gradients up yourself,
+            and the loss divides its gradients by the number of ranks.
+        backend: Which kernels compute the loss: `"torch"`, `"triton"` or the default, `"auto"`. If
+            you name one that cannot run, the loss raises an error. `"auto"` picks Triton on NVIDIA
+            GPUs from Ampere on, after comparing it once with torch on each device and dtype. If
+            that fails, it warns and uses torch. That first call waits for the device, so make it
+            before you capture a CUDA graph. Results repeat bit for bit on the same hardware and
+            number of threads.
+        handshake: By default each call opens with a small exchange, which checks that the ranks
+            agree. On several ranks the host waits for the device there, and again at the end to
+            learn whether a rank has failed. With `False` you promise that all ranks pass valid
+            inputs of equal shapes, and that the same inputs need gradients. The call then never
+            waits for the device, so a CUDA graph can capture it if all its tensors, and
+            `passage_counts`, are on the GPU. In return, a rank that fails inside the call raises
+            alone, and you cannot use `on_nonfinite="raise"` or `dump_dir`.
+        timeout: How many seconds to wait for the other ranks, by default 600.
+        on_nonfinite: What happens when any rank's input holds a NaN or an infinity. The default,
+            `"propagate"`, makes the loss and all gradients NaN on every rank, so that loss scalers
+            skip the step together. `"raise"` raises [`mpcl.NonFiniteError`][] on every rank.
+        dump_dir: A folder in which each rank saves its inputs when the loss is not finite. The
+            file, `<loss>-rank<r>-<n>.pt`, holds a dict of tensors by argument name, and SwAV's
+            assignments too. Each call then waits for the device once more. The default is `None`.
+        stats: With `True`, each call fills `loss.stats`, which the adapters add to the engine's
+            log. `"all"` adds the recall, which costs one more matrix product and one more exchange.
+            The default is `False`.
+
+    Features of two dtypes are multiplied in the wider one, and float64 features ignore autocast.
+    TF32 and `allow_fp16_accumulation` are off inside a loss. Under `no_grad` a loss skips the work
+    for the gradients. A side that is frozen on all ranks costs no gradient product either, unless
+    the scale learns, which needs one side's product, or both under `all_pairs`.
+
+    `loss.stats` holds the last call's statistics as detached tensors, which are the same on every
+    rank. SwAV has only `assignment_entropy`.
+
+    - `positive_logit` and `negative_logit` are the mean logit of each kind of pair. They include
+      SigLIP's bias, and leave masked pairs out.
+    - `candidates` is the mean number of logits that a row really faced, its positives included.
+      GIST, late interaction and distillation take one more pass for these three figures, and report
+      those of their first softmax.
+    - `recall@1`, under `"all"`, is the share of rows whose own positive outscores every negative in
+      the batch. A tie is a miss. `"all"` also gives `logit_scale` and `logit_bias` as they were
+      passed.
+    - `contrastive_loss` and `distill_loss` are the two terms of `DistillClipLoss`, without their
+      weights.
+    - `assignment_entropy` is the mean entropy of a row's soft assignment in SwAV. If it is near the
+      logarithm of the number of prototypes, the model has collapsed.
+    - `loss/<dim>` and `<key>/<dim>` are the value and the statistics of each prefix under
+      `MatryoshkaLoss`.
+
+    Examples:
+        >>> loss = mpcl.ClipLoss(group="local", stats=True)
+        >>> value = loss(torch.eye(4), torch.eye(4), 10.0)
+        >>> loss.stats["positive_logit"].item(), loss.stats["candidates"].item()
+        (10.0, 4.0)
+    """
 
     group: GroupLike
     exchange: str

@@ -3,6 +3,10 @@
 Every result is checked against the dense float64 definition before it is timed. Under a launcher
 the rows are split over the ranks, and each exchange's traffic is reported too. With --step, it
 measures a whole training step on one process, beside plain gradient accumulation.
+
+Under a launcher the waits are reported as well. On NCCL a wait only orders streams, so compare the
+total with the row `matmuls`. The column `- grads` is the peak memory less the features' gradients.
+The exit status is 1 if mpcl is wrong or fails.
 """
 
 import argparse

@@ -65,7 +65,7 @@ def _table(
         steps = {n: _step(x, y, z, data, folder, device) for n, (x, y, z) in contenders.items()}
     peaks: dict[str, float] = {}
     for name in list(steps):
-        # The cached loss holds one mini-batch's graph, and the uncached all of them. The factor is
+        # The cached loss holds one microbatch's graph, and the uncached all of them. The factor is
         # for the other column and the allocator's slack.
         needed = 2 * max(peaks.values(), default=0) * len(data) / MINI_BATCH
         if "uncached" in name and needed > free_bytes(device):

@@ -1,4 +1,8 @@
-"""Other libraries' losses, each under the signature of mpcl's. None of them is a dependency."""
+"""Other libraries' losses, each under the signature of mpcl's. None of them is a dependency.
+
+inf-cl 1.2.1, memeff 0.3.1 and siglip-kernel 0.1.2 need one GPU. In Triton's interpreter they give
+the dense result, in float32 and float16.
+"""
 
 import ast
 import functools

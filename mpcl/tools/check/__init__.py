@@ -1,4 +1,10 @@
-"""Test a cluster's collectives, exchanges and losses against their dense definitions."""
+"""Test a cluster's collectives, exchanges and losses against their dense definitions.
+
+Each check runs on the world, and then on all data-parallel groups at once, with uneven rows. The
+column `error` is the largest difference on any rank, relative to the tensor's largest element.
+`GB/s` is the median over the ranks of the bytes sent, divided by the time of the whole operation
+with its backward, handshake and copies. It is therefore below the link's rate.
+"""
 
 import argparse
 import os

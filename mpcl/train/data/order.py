@@ -189,6 +189,8 @@ class ShardOrder(Order):
     """Every worker of every rank is a lane that reads its own shards from front to back.
 
     A cursor is [lanes, lane, epoch, the lane's shards done, the shard's records done].
+
+    With fewer shards than lanes, several lanes read the same shard, and each keeps its share.
     """
 
     source: Shards

@@ -1,4 +1,9 @@
-"""Parquet files as Hugging Face publishes them. Queries are indexed, and images streamed."""
+"""Parquet files as Hugging Face publishes them. Queries are indexed, and images streamed.
+
+If the default columns are missing, `image`, `img`, `jpg` or `png` is the image and `caption`,
+`text` or `txt` the text, provided that only one of them is there. The file's writer chooses the
+size of a page, and pyarrow may put 1,024 images into one.
+"""
 
 import bisect
 import contextlib

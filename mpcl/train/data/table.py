@@ -1,4 +1,11 @@
-"""open_clip's TSV or CSV: a column of image paths and a column of captions."""
+"""open_clip's TSV or CSV: a column of image paths and a column of captions.
+
+These give the same records as a clean file: empty rows, a title above the header, a repeated
+header, another case, spaces, `_` or `-` in a column's name, separators at the end of every row,
+unused last columns that every row lacks, spaces around a cell, and backslashes in a path. A cell
+that is all in double quotes may hold separators, line breaks and doubled quotes. Other quotes are
+text.
+"""
 
 import csv
 import itertools

@@ -16,7 +16,7 @@ import pytest
 
 from tests.harness.docs import ROOT, blocks, run_python
 
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = ["README.md", *(str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/**/*.md")))]
 CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
 
 

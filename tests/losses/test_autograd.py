@@ -1,7 +1,6 @@
 """How a loss behaves as a node of the user's graph."""
 
 import copy
-import doctest
 
 import pytest
 import torch
@@ -11,18 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import mpcl
 from mpcl.comm import metered
-from mpcl.losses import clip, matryoshka, retrieval, siglip, swav
 from tests.harness.batches import every_option, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 
 each_batch = pytest.mark.parametrize("batch", every_option([5]), ids=repr)
-
-
-@pytest.mark.parametrize("module", [clip, siglip, retrieval, swav, matryoshka])
-def test_the_examples_in_the_docstrings(module):
-    result = doctest.testmod(module)
-    assert result.attempted and not result.failed
 
 
 @each_batch

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from mpcl.losses.recall import recall_by_id
 from mpcl.train.data import DataError, HashedWords, split_batch
 from mpcl.train.data.order import permute
 from mpcl.train.data.records import stable_id
-from mpcl.train.evaluate import recall
 from tests.data.files import (
     batches,
     dataset,
@@ -201,8 +201,9 @@ def test_evaluation_needs_no_negatives_or_scores(tmp_path):
     # Query a is nearest to d, then b; query c is nearest to d.
     places = {stable_id("b"): [1.0, 0.0], stable_id("d"): [2.0, 1.0], stable_id("e"): [0.0, 0.0]}
     keys = torch.tensor([places[i] for i in passages.flatten().tolist()]), passages.flatten()
-    scores = recall((torch.eye(2), batch["query_ids"][:2]), keys, passages[:, 0])
-    assert scores == {"recall@1": 0.5, "recall@5": 1, "recall@10": 1}
+    queries = torch.eye(2), batch["query_ids"][:2]
+    scores = recall_by_id(queries, keys, passages[:, 0], group="local")
+    assert scores == {1: 0.5, 5: 1, 10: 1}
 
 
 def test_swav_evaluation_needs_labels_on_both_sides(tmp_path):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from deepspeed.runtime.zero import GatheredParameters
+from accelerate.state import AcceleratorState
 from deepspeed.utils import safe_get_full_fp32_param
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
@@ -26,6 +27,7 @@ class Layout:
 
     def run(self, work):
         def main(rank):
+            AcceleratorState._reset_state(True)  # which another test may have left in this process
             keep_freed_memory()  # or page faults take most of MiniLM's time
             os.environ |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": str(self.ranks)}
             os.environ |= {"OMP_NUM_THREADS": "1", "MASTER_PORT": "0"}

@@ -67,7 +67,10 @@ def prefetch(
                 raise DataError(*item.args)
             yield item
     finally:
-        del items  # This stops the workers, even while a traceback holds the frame.
+        # Not left to its destructor: anything that held it would keep the workers alive, and as
+        # they ignore SIGTERM the process could never exit.
+        if workers:
+            items._shutdown_workers()  # type: ignore[attr-defined]
 
 
 class TrainingBatches(Iterator[Batch]):

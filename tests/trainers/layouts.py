@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
-from deepspeed.runtime.zero import GatheredParameters
 from accelerate.state import AcceleratorState
+from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)

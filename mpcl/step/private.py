@@ -101,11 +101,15 @@ def registries(module: nn.Module) -> tuple[dict[Any, Any], ...]:
     return module._modules, module._parameters, module._forward_hooks, module._forward_pre_hooks
 
 
+def own_forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
 def forward_hooks(module: nn.Module) -> list[Any]:
     """All that run before or after its forward, the global ones too."""
-    own, everyones = registries(module)[2:], nn.modules.module
-    tables = (*own, everyones._global_forward_hooks, everyones._global_forward_pre_hooks)
-    return [hook for table in tables for hook in table.values()]
+    everyones = nn.modules.module
+    tables = everyones._global_forward_hooks, everyones._global_forward_pre_hooks
+    return [*own_forward_hooks(module), *(hook for table in tables for hook in table.values())]
 
 
 def forget_parametrized_weights() -> None:

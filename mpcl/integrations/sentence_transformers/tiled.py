@@ -21,7 +21,7 @@ from mpcl.kernels import compute_dtype
 from mpcl.losses import gist, late_interaction, retrieval
 from mpcl.losses.common.base import Arguments, Loss
 from mpcl.losses.matryoshka import MatryoshkaLoss
-from mpcl.step.private import registries, uncompiled
+from mpcl.step.private import own_forward_hooks, uncompiled
 
 _RANKING = dense.MultipleNegativesRankingLoss, dense.CachedMultipleNegativesRankingLoss
 _GIST = dense.GISTEmbedLoss, dense.CachedGISTEmbedLoss
@@ -145,7 +145,7 @@ def _is_unchanged(loss: nn.Module, has_prefixes: bool = False) -> bool:
     kinds = [x for x in type(loss).__mro__ if x.__module__ != losses.__name__]
     known = next((x for x in kinds if x in (*_RANKING, *_GIST, *_LATE_INTERACTION)), None)
     known = known or dense.MatryoshkaLoss
-    if known not in kinds or any(registries(loss)[2:]):
+    if known not in kinds or own_forward_hooks(loss):
         return False
     own = dict(vars(loss))
     loop = own.get("calculate_loss")

@@ -50,6 +50,8 @@ class _Share:
     """The data sets of a window that go through one call of one loss."""
 
     loss: Any
+    # Its `tiled_form`, if it has one.
+    tiled: Any
     sources: dict[str, Source]
     # Its part of the window's batches.
     weight: float
@@ -137,8 +139,9 @@ class _Trainer(SourceWindows):
             alike = (x for x, batch in zip(read, batches, strict=True) if _name(batch) == name)
             source = Source(own.get(name, []), found, next(alike, read[0]), padding)
             loss = self.loss[name] if isinstance(self.loss, dict) else self.loss
+            tiled = self._tiled(loss)
             # Under a tiled loss, mixed data sets share their negatives.
-            share = shares.setdefault(loss if self._tiled(loss) else name, _Share(loss, {}, 0))
+            share = shares.setdefault(loss if tiled else name, _Share(loss, tiled, {}, 0))
             share.sources[name] = source
             share.weight += sum(map(len, source.counts)) / total
 
@@ -186,12 +189,12 @@ class _Trainer(SourceWindows):
             is_even = len(set(map(sum, source.counts))) == 1
             with nullcontext() if is_even else weighed_by_rows(work.loss, is_audited):
                 return run(work, weight)
-        if inner := self._tiled(loss):
+        if share.tiled:
             options: Any = {"masks_repeats": self._masks_repeats, "seed": seed}
             if _stays_local(loss):
                 options["group"] = "local"
                 weight *= share.rows(peers.rank) * peers.size / share.rows()
-            work = tiled_work(loss, inner, list(share.sources.values()), cutter, **options)
+            work = tiled_work(loss, share.tiled, list(share.sources.values()), cutter, **options)
             value = run(work, weight)
             return _mean(peers, value) if _stays_local(loss) else value
 

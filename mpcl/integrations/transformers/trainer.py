@@ -29,7 +29,7 @@ from mpcl.step import (
 )
 from mpcl.step.loss_state import load_saved_state, state_to_save
 from mpcl.step.output import Output, copying_outputs
-from mpcl.step.private import own_parameters, registries
+from mpcl.step.private import own_forward_hooks, own_parameters
 from mpcl.step.replicas import highest
 
 
@@ -209,6 +209,4 @@ def _takes_once(loss: LossLike) -> bool:
         Objective(loss).check_once()
     except ValueError:
         return False
-    return isinstance(loss, nn.Module) and not any(
-        table for module in loss.modules() for table in registries(module)[2:]
-    )
+    return isinstance(loss, nn.Module) and not any(map(own_forward_hooks, loss.modules()))

@@ -3,6 +3,17 @@
 A lane carries a share of every block around the ring in one direction. A block's gradient follows
 one visit behind it and collects each rank's term, so its last hop brings it to the block's owner.
 Both therefore travel while a rank computes, and only ever between neighbours.
+
+In this ring of one lane, each rank keeps its images, and the texts T and their gradients dT move:
+
+            rank 0       rank 1       rank 2       rank 3       what moves to the right
+    hop 0   images0·T0   images1·T1   images2·T2   images3·T3   T
+    hop 1   images0·T3   images1·T0   images2·T1   images3·T2   T
+    hop 2   images0·T2   images1·T3   images2·T0   images3·T1   T, and hop 1's dT
+    hop 3   images0·T1   images1·T2   images2·T3   images3·T0   hop 2's dT
+    hop 4   dT0 is home  dT1 is home  dT2 is home  dT3 is home  hop 3's dT
+
+"bidir" sends half of each block in each direction, to load both directions of every link.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,17 @@
 """The only module that hands tensors to torch.distributed, so NCCL's rules are kept here.
 
-A hop's sends and receives go in one batch, and match by order. Tensors are contiguous and of a
-type that NCCL has. Empty messages are skipped on both ends. Every buffer is held until the wait.
+1. A hop's sends and receives go in one `batch_isend_irecv`, which may return fewer handles than
+   operations.
+2. Messages to one peer match by order, and tags are ignored. In a ring of two, both neighbours are
+   the same peer.
+3. All ranks issue operations in one order, across groups too. If batched sends are a group's first
+   operation, every rank takes part.
+4. Counts and dtypes match on both ends. An empty message is skipped on both ends or on neither.
+5. Tensors are contiguous and on the group's device. NCCL has no int16, sum of bools or bitwise
+   reduction.
+6. A send buffer stays untouched, and a receive buffer unread, until `wait()`.
+
+tests/harness/strict.py holds gloo to these rules.
 On gloo a collective carries its own timeout, since subgroups ignore the world's.
 """
 

@@ -35,6 +35,9 @@ def cached_backward(
     Under `accelerator.accumulate` the calls are averaged, and each has negatives of its own. The
     other arguments, and the result, are those of [`mpcl.cached_backward`][].
 
+    Tensor, context and sequence parallelism, Megatron-LM, XLA, `nn.DataParallel`, LOMO and FP8 with
+    delayed scaling are refused, here and in mpcl's Hugging Face trainers.
+
     Args:
         accelerator: Your `Accelerator`.
         model: The model that `accelerator.prepare` returned. Any other is refused.

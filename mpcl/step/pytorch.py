@@ -99,6 +99,14 @@ def cached_backward(
       none for an unsharded model over 1 GiB either.
     - Rank 0 logs once what it kept, to the logger `"mpcl"`. That is a warning under `"auto"`, and
       has the level `INFO` otherwise.
+    - From the third step `"auto"` uses the device's free memory, less what a step needs and a
+      margin of 15% or at least 2 GiB. On a CPU it uses 2 GiB for each rank. No graph outlives its
+      step.
+    - If the first pass runs out of memory, the step drops its graphs and tries again, and later
+      steps keep half as much. Under FSDP2, ZeRO 3 and tensor parallelism it cannot try again, so
+      the margin is 25%, and all ranks keep the same number of graphs.
+    - A microbatch that runs only a frozen tower builds no graph, so it runs once under `"auto"` or
+      any size, even `"0B"`.
 
     These hold for the gradients:
 
@@ -111,6 +119,9 @@ def cached_backward(
       values, so two heads that each run on one rank look like one head that differs between ranks.
     - Past 8 microbatches, half-precision gradients are summed with compensation, which takes one
       more copy of them.
+    - FSDP2 reduces the gradients after every microbatch, so they stay sharded.
+    - Activation checkpointing needs `use_reentrant=False` if a layer runs twice in one forward, as
+      a shared encoder does. Otherwise DDP, ZeRO 2 and 3, and the FSDP2 of torch 2.8 raise an error.
 
     Examples:
         >>> class Towers(torch.nn.Linear):

@@ -18,6 +18,9 @@ two more around the loss.
 
 So a step with `ClipLoss`, `SigLipLoss` or `RetrievalLoss` makes three handshakes, or five with
 model parallelism. A function as the loss adds two, besides those of the losses that it calls.
+
+Both passes run with gradients on wherever the framework allows, so that they take the same branches
+and kernels.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

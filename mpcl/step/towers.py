@@ -50,6 +50,11 @@ class SeparateTowers(nn.Module):
     The step takes no `once`, and either all towers have a loss scaler or none. A frozen tower needs
     no wrapper.
 
+    An error or an overflow in one tower reaches all. Megatron needs a loop of your own, since
+    `pretrain()` has one layout. Under Megatron or DeepSpeed, build an optimizer or engine even for
+    a frozen tower, because Megatron's setup and DeepSpeed's saving wait for all ranks. If one tower
+    uses ZeRO 3, all must.
+
     Args:
         loss: An mpcl loss other than SwAV, or a [`mpcl.whole_batch`][] function, which gets all
             rows on every rank. It may have neither parameters nor a `group` of its own.

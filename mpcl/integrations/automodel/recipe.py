@@ -28,6 +28,10 @@ class TrainBiEncoderRecipe(private.WindowRecipe):
 
     It is a subclass of Automodel's recipe of this name, and its validation is that recipe's.
 
+    A query's first passage is its positive, and the others are negatives for every query. A passage
+    with the document id of a query's positive is never its negative. Every kind of pooling works,
+    and LoRA and checkpoints remain Automodel's.
+
     Args:
         cfg: The config of Automodel's recipe. An optional section `mpcl` holds `keep` and
             `replay_tolerance`, as in [`mpcl.cached_backward`][].

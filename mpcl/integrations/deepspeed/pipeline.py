@@ -48,6 +48,11 @@ class PipelineLoss:
     The other arguments are those of [`mpcl.cached_backward`][], and each stage may have its own
     `keep`.
 
+    Layers must return float tensors before integer ones. If shapes change within a batch, give the
+    module `dynamic_shape=True`. Every microbatch is replayed if activations are partitioned over
+    tensor-parallel ranks, where the engine cuts the graph, and under
+    `contiguous_memory_optimization`, where checkpointed activations share one buffer.
+
     Args:
         arguments: A function `arguments(outputs, labels)` that maps the last layer's outputs and
             the microbatch's labels to the loss's arguments, with features `[rows, width]`. By

@@ -37,6 +37,22 @@ def as_embedder(
     routers. A `GPTModel` that gets `decoder_input` needs a `pooling_mask`, which may be `None` to
     say that nothing is padded. Outside a step, on a GPU, a refusal is an assertion on the device.
 
+    `pooling_mask`, `padding_mask` and `cu_seqlens` hide nothing from attention. If `real` marks the
+    tokens and `future` is the upper triangle, the `attention_mask` that hides the padding is
+    `future | ~real[:, None, None, :]`, without `future` for bidirectional attention. The positions
+    are then `(real.cumsum(1) - 1).clamp(min=0)`. Transformer Engine ignores such a mask under the
+    causal mask type, so set `AttnMaskType.arbitrary`. Megatron's local attention ignores it in half
+    precision under `masked_softmax_fusion`.
+
+    These details hold for a `MimoModel`:
+
+    - In half precision, wrap a separate encoder in Megatron's `MimoEncoderFloat16Module`, because a
+      `Float16Module` returns float32.
+    - Megatron runs all of an encoder on its first stage, so more stages do not split it.
+    - Modules may share their ranks. With one layout, they need no grids and only one DDP. With
+      different layouts, each needs a grid and a DDP, there can be no stages, and the schedule's
+      `pg_collection` is the language model's.
+
     Args:
         model: A `GPTModel` or a `MimoModel`, or a list of its virtual stages, before DDP wraps any
             of it. A `MimoModel` splits the mask for context parallelism itself, as it does the

@@ -50,6 +50,11 @@ def install(
     A loop that got its schedule before the block raises an error at its first step. A block in
     which no schedule ran gives a warning.
 
+    Under Bridge, import `megatron.bridge` before the block, and let `forward_step` take `state`,
+    through which mpcl reaches those counts and checks. Bridge 0.8.0 itself cannot resume a float32
+    `MimoModel` with `load_optim`, and its `use_dist_train` works with neither validation nor
+    `save_rng`.
+
     Examples:
         ```python
         with install(mpcl.RetrievalLoss(stats="all")):

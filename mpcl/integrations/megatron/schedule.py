@@ -86,6 +86,11 @@ def global_batch_schedule(
     - For a `MimoModel` it calls Megatron's `finalize_model_grads` for each module. If you pass
       another function, its calls of `scale_gradients` are ignored, as the gradients are already
       normalised.
+    - Every microbatch is replayed under `fp8`, `fp4`, `use_kitchen` and `quant_recipe`, whose first
+      microbatch overwrites the weights' gradient, and under `mtp_loss_early_backward`, which runs a
+      backward inside forward. So it is under `cuda_graph_impl`, `cpu_offloading`,
+      `fine_grained_activation_offloading`, `defer_embedding_wgrad_compute`, `moe_paged_stash` and
+      `use_megatron_fsdp`, whose buffers each run of the schedule resets.
 
     Examples:
         ```python

@@ -16,9 +16,12 @@ from mpcl.step import Counts, Faults
 
 # The setting, and the value that mpcl needs.
 _NEEDED = {
+    # This bypasses the model's forward.
     "overlap_moe_expert_parallel_comm": False,
+    # Under these, the ranks that share a row change between microbatches.
     "hybrid_context_parallel": False,
     "dynamic_context_parallel": False,
+    # These add an axis of ranks that mpcl does not know.
     "gtp_weight_remat_size": 1,
     "expert_gtp_weight_remat_size": 1,
 }

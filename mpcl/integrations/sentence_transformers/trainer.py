@@ -340,6 +340,37 @@ class SentenceTransformerTrainer(_Trainer, theirs.SentenceTransformerTrainer):
             several data sets, each window comes from one of them by default. `mix_datasets=True`
             keeps the original's order, in which a window mixes them.
 
+    These details hold for the loss:
+
+    - The ranking and GIST losses become mpcl's tiled ones, also in a `MatryoshkaLoss`, and so do
+      the multi-vector ranking losses. The originals' `gather_across_devices` has no effect.
+    - Any other loss, or your `compute_loss`, gets the whole window's embeddings when it calls the
+      model or a frozen teacher. It runs batch by batch, with a warning, if it changes the model or
+      its inputs, uses the model's parameters or layers, or trains a second model. The trainer finds
+      that out by trying, and undoes what an abandoned attempt has changed in the loss, the trainer
+      and their objects.
+    - An [`mpcl.whole_batch`][] function gets each column's embeddings by position, and the labels
+      if it has a parameter named `labels`.
+    - Checkpoints hold a loss's own state in `mpcl_loss.pt`, such as `SoftmaxLoss`'s classifier or a
+      teacher that has moved. A loss that learns parameters of its own needs DDP or one process.
+    - The `no_duplicates` sampler keeps equal rows apart only within one batch. Under it the ranking
+      losses therefore mask repeats across the window, also inside `SpladeLoss` or a sum.
+
+    These hold for the data:
+
+    - A cached loss's `mini_batch_size` limits the microbatches, and otherwise none has more tokens
+      than one of your batches. `SparseAutoEncoder` counts each of them as a forward.
+    - The trainer tests whether padding changes the model's output. If it does not, the texts are
+      sorted by length and trimmed. If it does, as in SigLIP's text tower, they are padded as one
+      batch of the whole window would be.
+    - Windows are drawn from several data sets in the proportions of `multi_dataset_batch_sampler`,
+      and a resumed run gets the same batches. A set's last window may be short.
+    - Under `mix_datasets=True`, each loss weighs by its share of the window's batches, and data
+      sets share negatives only if they share a tiled loss.
+
+    Short batches, the evaluation loss and sharding are as in
+    [`ContrastiveTrainer`][mpcl.integrations.transformers.ContrastiveTrainer].
+
     Examples:
         ```python
         args = SentenceTransformerTrainingArguments("out", gradient_accumulation_steps=4)

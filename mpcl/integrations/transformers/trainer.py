@@ -54,6 +54,18 @@ class ContrastiveTrainer(WindowTrainer):
             the loss's own options. `False` logs only what the loss itself was asked for.
         **kwargs: The keyword arguments of `Trainer`.
 
+    These details hold too:
+
+    - Where the towers run apart, as they also do under PEFT, a frozen backbone runs only once, and
+      so do SigLIP's images. They run together if you pass `outputs`, or have a `forward`, hook or
+      batch key of your own.
+    - A short last batch counts only its real rows, and not those that Accelerate would repeat to
+      fill it. The evaluation loss weighs each batch by its samples.
+    - `compute_metrics` and `predict` get the features in the data set's order. A stream that is
+      read in shards comes in the order of reading.
+    - The trainer runs on one process, DDP, FSDP2 and ZeRO. Under FSDP2, keep the default
+      `FULL_STATE_DICT` to save what `from_pretrained` opens.
+
     Examples:
         ```python
         args = TrainingArguments("out", gradient_accumulation_steps=4)

@@ -66,6 +66,11 @@ class Options(TypedDict, total=False):
     for the gradients. A side that is frozen on all ranks costs no gradient product either, unless
     the scale learns, which needs one side's product, or both under `all_pairs`.
 
+    A rank may have no rows, and an empty batch gives 0. Under `torch.compile` a loss runs eagerly,
+    as a graph break. On NCCL a loss stops waiting ten seconds before the watchdog would end the
+    process, whatever its `timeout`. Only that watchdog may report a rank that dies within an
+    exchange, or any missing rank under `handshake=False`.
+
     `loss.stats` holds the last call's statistics as detached tensors, which are the same on every
     rank. SwAV has only `assignment_entropy`.
 

@@ -7,6 +7,8 @@
 
 An error in either part is raised on every rank. Every branch that communicates follows from what
 the handshake told all ranks, so all take the same path. Backward is one multiplication.
+
+The gradients stay in float32 until the loss scale has been applied, so that they do not underflow.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 Shapes: m rows and P own columns on this rank, N columns in all, and K prefixes, which is 1 except
 under `MatryoshkaLoss`. Each prefix has logits of its own, so results have K as their first axis.
+
+Each row owns a *run* of columns, with its positive first, and those positives are the *labels*. An
+entry with equal ids is a *match*, one that ids or a margin remove is *dropped*, and any other that
+is no label is *kept*.
 """
 
 import functools

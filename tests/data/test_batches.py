@@ -216,11 +216,11 @@ def test_swav_evaluation_needs_labels_on_both_sides(tmp_path):
             dataset(train, "swav", eval=str(held))
 
 
-def test_a_file_that_changes_under_the_job_is_noticed(tmp_path):
+def test_a_file_that_changes_under_the_job_changes_no_batch(tmp_path):
     data = SOURCES["queries"](tmp_path)
-    write_queries(tmp_path, 3)
-    with pytest.raises(DataError, match="has changed"):
-        next(batches(data))
+    before = next(batches(data))
+    write_queries(tmp_path, 3, padding="other ")
+    assert_same(next(batches(data)), before)
 
 
 def test_swav_crops_differ(tmp_path):

@@ -30,11 +30,6 @@ WAYS_TO_SAVE = {
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-32": lambda text: text.encode("utf-32"),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip, joined": lambda text: (
-        gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode())
-    ),
-    "gzip of UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
     "old Mac": lambda text: text.replace("\n", "\r").encode(),
     "empty rows": lambda text: ("\n" + text.replace("\n", "\n \n\n")).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
@@ -46,6 +41,8 @@ def test_encodings_and_line_ends_change_nothing(run, save):
     assert run("a.tsv", save(TSV)) == run("a.csv", save(CSV)) == PAIRS
     line = json.dumps(QUERY | SCORES, ensure_ascii=False) + "\n"
     assert run("a.jsonl", save(line * 2)) == [QUERY | SCORES] * 2
+    packed = save(TSV)  # in two members, as `cat` joins gzipped files
+    assert run("a.tsv.gz", gzip.compress(packed[:9]) + gzip.compress(packed[9:])) == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -120,11 +117,11 @@ def test_tables_with_other_headers_are_read_apart_but_not_joined(run):
     assert len(run("a.tsv", "filepath\ttitle\tthumb.jpg\na.jpg\tx\tu\n" * 2)) == 2
 
 
-def test_a_named_encoding_yields_only_to_a_byte_order_mark(run):
+def test_an_encoding_that_cannot_be_told_must_be_named(run):
     content = "编号\tfilepath\ttitle\n1\ta.jpg\tx\n".encode("utf-16-le")
     assert "set data.encoding" in run("a.tsv", content)
     assert run("a.tsv", content, "encoding=utf-16-le") == [{"filepath": "a.jpg", "title": "x"}]
-    assert run("a.tsv", TSV.encode("utf-8-sig"), "encoding=cp1252") == PAIRS
+    assert run("a.tsv", TSV.encode("utf-8-sig"), "encoding=utf-8") == PAIRS
 
 
 def test_table_settings(run):
@@ -196,15 +193,16 @@ BROKEN = [
     ("a.csv", CSV + 'e.jpg,"open\n', ":6: cannot tell where a quoted cell ends"),
     ("a.tsv", TSV + 'e.jpg\t"open\nf.jpg\ta size of 12"\n', ":6: a quote opens a cell"),
     ("a.csv", CSV + 'e.jpg,"' + "x" * 140_000 + '"\n', "larger than field limit (131072)"),
-    ("a.csv", CSV.encode("cp1252"), ":2: not valid utf-8"),
+    ("a.csv", CSV.encode("cp1252"), ":2: a NUL byte, or not valid utf-8"),
     ("a.csv", CSV.encode("utf-16")[:-1], "not valid utf-16"),
     ("a.csv", CSV + "\0\0", ":6: a NUL byte"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged or cut short"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-8] + bytes(8), "incorrect data check"),
-    ("a.jsonl.gz", gzip.compress(GOOD.encode() + b"\xe9"), ":3: not valid utf-8"),
+    ("a.jsonl.gz", gzip.compress(GOOD.encode() + b"\xe9"), ":3: a NUL byte, or not valid utf-8"),
+    ("a.jsonl", gzip.compress(GOOD.encode()), "Unpack an archive"),
     ("a.parquet", "version of a Git LFS pointer", "cannot be read as Parquet"),
     ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
-    ("a.json", json.dumps([QUERY], indent=1), ":1: an array"),
+    ("a.json", json.dumps([QUERY], indent=1), "For an array, run: jq"),
     ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query' or 'anchor'"),
     ("a.jsonl", '{"query": "a", "positive_document_ids": [1]}', ":1: Tevatron's ids point"),
     ("a.jsonl", '{"query": "a", "query": "b", "pos": "c"}', ":1: the key 'query' appears twice"),
@@ -218,7 +216,8 @@ BROKEN = [
     ("a.jsonl", json.dumps(QUERY | {"neg_scores": [1]}), ":1: 'neg' has 2 passages, but 1 scores"),
     ("a.jsonl", json.dumps(QUERY | {"pos_scores": [float("nan")]}), ":1: a score of 'pos'"),
     ("a.jsonl", json.dumps(QUERY | {"pos_scores": [None]}), ":1: a score of 'pos'"),
-    ("a.jsonl", '{"a":' * 100_000, ":1: nested too deeply"),
+    ("a.jsonl", json.dumps(QUERY), ":1: not every passage has a teacher's score"),
+    ("a.jsonl", '{"a":' * 100_000, ":1: maximum recursion depth"),
     ("a.tar", "not a tar file", "the shard is damaged"),
     ("{0..3.tar", None, "its braces do not pair up"),
     ("absent.tsv", None, "no such file or folder"),

@@ -2,17 +2,17 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 import torch
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.order import IndexedOrder, Order, Samples, ShardOrder
-from mpcl.train.data.records import DataError, Indexed, Picture, Query, Record, UnreadableError
+from mpcl.train.data.records import DataError, Indexed, Picture, Record, UnreadableError
 from mpcl.train.data.sources import Source, open_source
 from mpcl.train.data.stream import TrainingBatches, prefetch
-from mpcl.train.data.tasks import RECIPES, Batch, Example, Retrieval, Task
+from mpcl.train.data.tasks import RECIPES, Batch, Example, Task
 from mpcl.train.data.tokens import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -26,19 +26,17 @@ class Dataset:
             raise ValueError(f"the task {task} needs a tokenizer")
         self._config = config
         self._recipe = RECIPES[task](config, tokenizer)
-        check = self._recipe.check if isinstance(self._recipe, Retrieval) else None
-        self._sources = {"train": self._open(config.train, task, check)}
+        self._sources = {"train": self._open(config.train, task, config)}
         if evaluation := config.eval or ("emoji:eval" if config.train == "emoji" else None):
-            self._sources["eval"] = self._open(evaluation, task)
+            unneeded = {"hard_negatives": 0, "teacher_scores": False}
+            self._sources["eval"] = self._open(evaluation, task, config.model_copy(update=unneeded))
             if task == "swav":
                 self._check_labels(evaluation, self._sources["eval"])
                 self._check_labels(config.train, self._sources["train"])
 
-    def _open(self, name: str, task: Task, check: Callable[[Query], None] | None = None) -> Source:
-        recipe = self._recipe
-        # Evaluation uses no scores.
-        config = self._config.model_copy(update={} if check else {"teacher_scores": False})
-        source = open_source(name, config, captions=task == "image_text", check=check)
+    def _open(self, name: str, task: Task, config: DataConfig) -> Source:
+        recipe, negatives = self._recipe, task == "retrieval" and config.hard_negatives > 0
+        source = open_source(name, config, captions=task == "image_text", negatives=negatives)
         if not recipe.accepts(next(iter(source))):
             raise DataError(f"{name}: found {source.format}, but {task} needs {recipe.needs}")
         return source

@@ -2,89 +2,59 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from mpcl.train.data.records import DataError, Indexed, Query
-from mpcl.train.data.text_file import Line, TextFile
+from mpcl.train.data.records import DataError, Query
+from mpcl.train.data.spool import Row
 
+USED_KEYS = ("query", "anchor", "prompt", "pos", "neg", "title", "text", "score")  # their starts
+_ONE_A_LINE = "Each line must hold one whole object. For an array, run: jq -c '.[]' FILE"
 _FLOAT32_MAX = 3.4e38
 _PRINTED_LIST = re.compile(r"""\[\s*+(['"{].*['"}]\s*|[\d,\s]*)\]""", re.DOTALL)
 # Each format's keys for the positives and the negatives.
 _PASSAGE_KEYS = {"pos": "neg", "positive_passages": "negative_passages", "positive": "negative"}
 
 
-class JsonLines(Indexed):
-    """Broken scores are an error if the job `needs_scores`, and are otherwise left out."""
-
-    def __init__(
-        self, file: TextFile, check: Callable[[Query], None] | None, needs_scores: bool
-    ) -> None:
-        self._file, self._needs_scores = file, needs_scores
-        self.format = f"JSON lines of queries and passages ({file.encoding})"
-        has_text = False
-        for line in file.lines():
-            if line.text.strip():
-                query = self._parse(line)
-                if check:
-                    check(query)
-                file.mark(line)
-                has_text = has_text or not "".join(query.positives + query.negatives).isdecimal()
-        if len(file) and not has_text:
-            raise DataError(
-                f"{file.path}: every passage is a whole number. Replace the ids with their texts."
-            )
-
-    def __len__(self) -> int:
-        return len(self._file)
-
-    def digest(self) -> str:
-        return self._file.digest()
-
-    def __getitem__(self, index: int) -> Query:
-        return self._parse(next(self._file.record(index)))
-
-    def _parse(self, line: Line) -> Query:
-        if line.text.lstrip().startswith("["):
-            raise self._file.error(
-                line.number, "an array, but each line must hold one object. Run: jq -c '.[]' FILE"
-            )
+def read_queries(
+    path: Path, lines: Iterable[tuple[int | str, str]], needs_negatives: bool, needs_scores: bool
+) -> Iterator[Row]:
+    """Every line is checked now, so that no job stops hours later."""
+    are_ids = set()
+    for place, line in lines:
+        if not (line := line.rstrip()):
+            continue
         try:
-            fields = json.loads(line.text.rstrip(), object_pairs_hook=_object)
-            return _query(fields, self._file.location(line.number), self._needs_scores)
+            row = _query(json.loads(line, object_pairs_hook=_object), needs_negatives, needs_scores)
         except json.JSONDecodeError as error:
-            cause = (
-                f"not valid JSON at column {error.colno} ({error.msg}). "
-                "Each line must hold one whole object, as `jq -c` writes it."
-            )
-        except RecursionError:
-            cause = "nested too deeply"
-        except ValueError as error:
-            cause = str(error)
-        raise self._file.error(line.number, cause)
+            cause = f"not valid JSON at column {error.colno} ({error.msg}). {_ONE_A_LINE}"
+            raise DataError(f"{path}:{place}: {cause}") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path}:{place}: {error}") from None
+        are_ids.add("".join(row[1] + row[2]).isdecimal())
+        yield place, *row
+    if are_ids == {True}:
+        raise DataError(f"{path}: every passage is a whole number. Replace the ids with texts.")
 
 
-class _Repeated:
-    """The value of a key that an object has twice, which matters only if the key is used."""
+def query_at(path: Path, place: int | str, *fields: Any) -> Query:
+    return Query(f"{path}:{place}", *fields)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in pairs:
-        key = key.strip().lower()
-        fields[key] = _Repeated if key in fields else value
+        if (key := key.strip().lower()) in fields and key.startswith(USED_KEYS):
+            raise ValueError(f"the key {key!r} appears twice")
+        fields[key] = value
     return fields
 
 
-def _get(fields: dict[str, Any], key: str) -> Any:
-    if (value := fields.get(key)) is _Repeated:
-        raise ValueError(f"the key {key!r} appears twice")
-    return value
-
-
-def _query(fields: Any, location: str, needs_scores: bool) -> Query:
+def _query(fields: Any, needs_negatives: bool, needs_scores: bool) -> Row:
     if not isinstance(fields, dict):
-        raise ValueError(f"expected an object, but found {_brief(fields)}")
+        raise ValueError(f"expected an object, but found {_brief(fields)}. {_ONE_A_LINE}")
     query_key = "anchor" if "query" not in fields and "anchor" in fields else "query"
     keys = [key for key in _PASSAGE_KEYS if key in fields]
     if not keys and "positive_document_ids" in fields:
@@ -100,79 +70,76 @@ def _query(fields: Any, location: str, needs_scores: bool) -> Query:
         )
     keys = [keys[0], _PASSAGE_KEYS[keys[0]]]
     if keys[1] == "negative" and "negative" not in fields:
-        numbered = [key for key in fields if re.fullmatch(r"negative_\d+", key)]
-        fields["negative"] = [_get(fields, key) for key in numbered if fields[key] is not None]
+        numbered = [x for key, x in fields.items() if re.fullmatch(r"negative_\d+", key)]
+        fields["negative"] = [x for x in numbered if x is not None]
     (positives, good), (negatives, bad) = (_passages(fields, key, needs_scores) for key in keys)
     if not positives:
         raise ValueError(f"{keys[0]!r} is empty, but a query needs a positive passage")
     if not all(positives):
         raise ValueError(f"a passage of {keys[0]!r} has no text. Fill it in, or remove it.")
-    if not (text := _text(_get(fields, query_key), query_key)):
+    if not (text := _text(fields[query_key], query_key).strip()):
         raise ValueError(f"{query_key!r} has no text. Fill it in, or remove the line.")
+    if needs_negatives and not negatives:
+        raise ValueError(
+            "the query has no negative passage. Add one, or set data.hard_negatives=0."
+        )
+    if needs_scores and not (good and (bad or not needs_negatives)):
+        raise ValueError(
+            "not every passage has a teacher's score. Add them, or set data.teacher_scores=false."
+        )
     # Other tools keep a chat under this key, which is no prefix.
-    prompt = _get(fields, "prompt")
-    prompt = _text(prompt, "prompt", strip=False) if isinstance(prompt, str) else None
-    return Query(location, text, positives, negatives, good, bad, prompt)
+    prompt = _text(fields["prompt"], "prompt") if isinstance(fields.get("prompt"), str) else None
+    return text, positives, negatives, good, bad, prompt
 
 
 def _passages(
     fields: dict[str, Any], key: str, needs_scores: bool
 ) -> tuple[list[str], list[float] | None]:
-    value = _get(fields, key)
+    """Broken scores are an error if the job needs scores, and are otherwise left out."""
+    value = fields.get(key)
     if isinstance(value, str) and _PRINTED_LIST.fullmatch(value.strip()):
         raise ValueError(
             f"{key!r} is a list that was saved as a string: {_brief(value)}. Write a JSON array."
         )
-    texts, own_scores = [], []
-    for passage in _as_list(value):
-        if isinstance(passage, dict):
-            title = _get(passage, "title")
-            parts = ["" if title is None else title, _get(passage, "text")]
-            texts.append(" ".join(_text(part, f"{key}.text") for part in parts).strip())
-            own_scores.append(_get(passage, "score"))
-        else:
-            texts.append(_text(passage, key))
-            own_scores.append(None)
+    texts = [_passage(passage, key).strip() for passage in _as_list(value)]
+    own = [x.get("score") if isinstance(x, dict) else None for x in _as_list(value)]
+    scores = _as_list(fields.get(f"{key}_scores")) or ([] if None in own else own)
     try:
-        return texts, _scores(fields, key, own_scores)
+        if scores and len(scores) != len(texts):
+            raise ValueError(f"{key!r} has {len(texts)} passages, but {len(scores)} scores")
+        return texts, [_score(score, key) for score in scores] or None
     except ValueError:
         if needs_scores:
             raise
         return texts, None
 
 
-def _scores(fields: dict[str, Any], key: str, own_scores: list[Any]) -> list[float] | None:
-    scores = _as_list(_get(fields, f"{key}_scores"))
-    if scores and len(scores) != len(own_scores):
-        raise ValueError(f"{key!r} has {len(own_scores)} passages, but {len(scores)} scores")
-    if not scores and None not in own_scores:
-        scores = own_scores
-    return [_score(score, key) for score in scores] or None
+def _passage(value: Any, key: str) -> str:
+    if not isinstance(value, dict):
+        return _text(value, key)
+    parts = ["" if value.get("title") is None else value["title"], value.get("text")]
+    return " ".join(_text(part, f"{key}.text").strip() for part in parts)
 
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _text(value: Any, key: str, strip: bool = True) -> str:
-    if type(value) is int:  # Exporters turn a query such as "1984" into a number.
-        return str(value)
-    if not isinstance(value, str):
+def _text(value: Any, key: str) -> str:
+    if type(value) not in (str, int):  # Exporters turn a query such as "1984" into a number.
         raise ValueError(f"{key!r} must be text, but is {_brief(value)}")
+    if (text := str(value)).isascii():
+        return text
     # Text cut in the middle of an emoji keeps half a surrogate pair, which tokenizers refuse.
-    if not value.isascii():
-        value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return value.strip() if strip else value
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _score(value: Any, key: str) -> float:
-    try:
+    with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, bool) and abs(float(value)) <= _FLOAT32_MAX:
             return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
     raise ValueError(f"a score of {key!r} must be a finite number, but is {_brief(value)}")
 
 
 def _brief(value: Any) -> str:
-    return "missing or null" if value is None else json.dumps(value, default=str)[:40]
+    return "missing or null" if value is None else json.dumps(value)[:40]

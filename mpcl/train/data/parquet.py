@@ -5,9 +5,7 @@ If the default columns are missing, `image`, `img`, `jpg` or `png` is the image 
 size of a page, and pyarrow may put 1,024 images into one.
 """
 
-import bisect
 import contextlib
-import itertools
 import json
 import math
 from collections.abc import Iterator
@@ -19,10 +17,10 @@ from pyarrow.parquet import ParquetFile
 
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.images import MAX_IMAGE_BYTES
+from mpcl.train.data.jsonl import USED_KEYS
 from mpcl.train.data.records import DataError, Picture
 from mpcl.train.data.shards import Shards
 from mpcl.train.data.table import plain
-from mpcl.train.data.text_file import TextFile, temporary_copy
 
 # What published sets call a column, tried if the setting has its default and no column has that.
 _USUAL_NAMES = {"filepath": ("image", "img", "jpg", "png"), "title": ("caption", "text", "txt")}
@@ -50,60 +48,44 @@ def has_queries(path: Path) -> bool:
     return bool(names & {"query", "anchor"}) and any(name.startswith("pos") for name in names)
 
 
-class ParquetLines(TextFile):
-    """The rows as JSON lines, since Parquet cannot read one row without its neighbours."""
-
-    def __init__(self, paths: list[Path]) -> None:
-        self.encoding, self._paths, self._starts = "from Parquet", paths, [0]
-        super().__init__(paths[0], None)
-
-    def _open(self, encoding: str | None) -> int:
-        return temporary_copy(self._texts())
-
-    def _texts(self) -> Iterator[str]:
-        for path in self._paths:
-            with _opened(path) as file:
-                used = ("query", "anchor", "prompt", "pos", "neg")
-                columns = [x for x in file.schema_arrow.names if x.strip().lower().startswith(used)]
-                if twice := [name for name in columns if columns.count(name) > 1]:
-                    raise DataError(f"{path}: two columns are named {twice[0]!r}")
-                self._starts.append(self._starts[-1] + file.metadata.num_rows)
-                for row in _rows(file, columns):
-                    # Bytes and dates become a value that is refused wherever it is used.
-                    yield json.dumps(row, default=lambda value: [[type(value).__name__]]) + "\n"
-
-    def location(self, number: int) -> str:
-        part = bisect.bisect_left(self._starts, number) - 1
-        return f"{self._paths[part]}:row {number - self._starts[part]}"
+def json_lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each row of queries with its place, as a JSONL file would have it."""
+    with _opened(path) as file:
+        columns = [x for x in file.schema_arrow.names if x.strip().lower().startswith(USED_KEYS)]
+        if twice := [name for name in columns if columns.count(name) > 1]:
+            raise DataError(f"{path}: two columns are named {twice[0]!r}")
+        for number, row in enumerate(_rows(file, columns), start=1):
+            # Bytes and dates become a value that is refused wherever it is used.
+            yield f"row {number}", json.dumps(row, default=lambda value: [[type(value).__name__]])
 
 
 class ParquetPictures(Shards):
     """A shard is a shuffle buffer's worth of row groups, far apart since sets are often sorted."""
 
     def __init__(self, paths: list[Path], config: DataConfig, captions: bool) -> None:
-        self.paths, self._starts, rows = paths, [0], 0
-        self._columns: list[list[str]] = []  # of each file: image, caption and label, or ""
+        self.paths, rows = paths, 0
+        self._groups: list[tuple[Path, list[str], int]] = []  # the file, its columns, the group
         for path in paths:
             with _opened(path) as file:
-                names, rows = file.schema_arrow.names, rows + file.metadata.num_rows
-                self._starts.append(self._starts[-1] + file.num_row_groups)
+                names, metadata = file.schema_arrow.names, file.metadata
             image = _column(path, names, config.image_column)
             text = _column(path, names, config.text_column) if captions else ""
-            self._columns.append([image, text, next((x for x in names if plain(x) == "label"), "")])
-        self.count = min(self._starts[-1], math.ceil(rows / config.shuffle_buffer))
-        columns = ", ".join(map(repr, filter(None, self._columns[0])))
-        self.format = f"{len(paths):,} Parquet file(s) of images ({columns})"
+            columns = [image, text, next((x for x in names if plain(x) == "label"), "")]
+            self._groups += [(path, columns, group) for group in range(metadata.num_row_groups)]
+            rows += metadata.num_rows
+        self.count = min(len(self._groups), math.ceil(rows / config.shuffle_buffer))
+        shown = ", ".join(map(repr, filter(None, columns)))
+        self.format = f"{len(paths):,} Parquet file(s) of images ({shown})"
 
     def __iter__(self) -> Iterator[Picture]:
-        return itertools.chain.from_iterable(map(self._group, range(self._starts[-1])))
+        return _pictures(self._groups)
 
     def read(self, index: int) -> Iterator[Picture]:
-        for group in range(index, self._starts[-1], self.count):
-            yield from self._group(group)
+        return _pictures(self._groups[index :: self.count])
 
-    def _group(self, index: int) -> Iterator[Picture]:
-        part = bisect.bisect(self._starts, index) - 1
-        path, columns, group = self.paths[part], self._columns[part], index - self._starts[part]
+
+def _pictures(groups: list[tuple[Path, list[str], int]]) -> Iterator[Picture]:
+    for path, columns, group in groups:
         with _opened(path) as file:
             first = 1 + sum(file.metadata.row_group(x).num_rows for x in range(group))
             for number, row in enumerate(_rows(file, [x for x in columns if x], [group]), first):

@@ -1,8 +1,6 @@
 """What every format is read into."""
 
-import bisect
 import hashlib
-import itertools
 import os
 import unicodedata
 from abc import ABC, abstractmethod
@@ -71,24 +69,6 @@ class Indexed(ABC):
 
     def __iter__(self) -> Iterator[Record]:
         return (self[index] for index in range(len(self)))
-
-
-class Joined(Indexed):
-    """The records of several sources, one after the other."""
-
-    def __init__(self, parts: Sequence[Indexed]) -> None:
-        self._parts, self.format = parts, f"{len(parts):,} files, the first being {parts[0].format}"
-        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: int) -> Record:
-        part = bisect.bisect(self._starts, index) - 1
-        return self._parts[part][index - self._starts[part]]
-
-    def digest(self) -> str:
-        return digest_of(part.digest().encode() for part in self._parts)
 
 
 def digest_of(pieces: Iterable[bytes]) -> str:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from mpcl.train.data.images import MAX_IMAGE_BYTES, SUFFIXES
 from mpcl.train.data.records import DataError, Picture, sampled_digest
-from mpcl.train.data.text_file import detect_encoding
 
 UNSORTED = "`tar --sort=name` keeps a sample's files together"
 
@@ -114,7 +113,7 @@ def _picture(path: Path, key: str, files: list[_File]) -> Picture:
 def _decoded(content: bytes) -> str | None:
     """None for what is undecodable: one such sample must not end a job."""
     try:
-        return content.decode(detect_encoding(content, "utf-8")).replace("\r\n", "\n").strip()
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n").strip()
     except UnicodeError:
         return None
 

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -12,12 +12,13 @@ from braceexpand import braceexpand
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
 from mpcl.train.data.folder import ImageFolder, image_names
-from mpcl.train.data.jsonl import JsonLines
-from mpcl.train.data.parquet import ParquetLines, ParquetPictures, has_queries
-from mpcl.train.data.records import DataError, Indexed, Joined, Query
+from mpcl.train.data.jsonl import query_at, read_queries
+from mpcl.train.data.parquet import ParquetPictures, has_queries, json_lines
+from mpcl.train.data.records import DataError, Indexed
 from mpcl.train.data.shards import Shards, is_shard
-from mpcl.train.data.table import Table
-from mpcl.train.data.text_file import TextFile
+from mpcl.train.data.spool import Row, Spool
+from mpcl.train.data.table import Table, picture_at
+from mpcl.train.data.text_file import open_text, read_lines
 
 Source = Indexed | Shards
 
@@ -25,18 +26,11 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|dev|eval|val)(?:id|idation|uation|ing)?
 
 
 def open_source(
-    name: str,
-    config: DataConfig,
-    *,
-    captions: bool = True,
-    check: Callable[[Query], None] | None = None,
+    name: str, config: DataConfig, *, captions: bool = True, negatives: bool = False
 ) -> Source:
-    """Open a source of at least one record.
-
-    With `captions`, a table must have a text column. `check` sees every query.
-    """
+    """A source of at least one record. A table must have `captions`, and a query `negatives`."""
     try:
-        source = _open(name, config, captions, check)
+        source = _open(name, config, captions, negatives)
     except OSError as error:
         raise DataError(f"{error.filename or name}: {error.strerror}") from None
     if next(iter(source), None) is None:
@@ -44,18 +38,7 @@ def open_source(
     return source
 
 
-def _open(
-    name: str, config: DataConfig, captions: bool, check: Callable[[Query], None] | None
-) -> Source:
-    def open_text(path: Path, is_alone: bool) -> Indexed:
-        file, kind = TextFile(path, config.encoding), _kind(path)
-        first = next((line.text.strip() for line in file.lines() if line.text.strip()), None)
-        if first is None and is_alone:
-            raise DataError(f"{path}: the file is empty")
-        if kind in (".jsonl", ".json") or not first or (kind != ".csv" and first[0] == "{"):
-            return JsonLines(file, check, config.teacher_scores)
-        return Table(file, config, captions)
-
+def _open(name: str, config: DataConfig, captions: bool, negatives: bool) -> Source:
     if name in ("emoji", "emoji:eval"):
         return Emoji("train" if name == "emoji" else "eval")
     path = Path(os.path.expanduser(name))
@@ -69,12 +52,28 @@ def _open(
             raise DataError(f"{name}: {paths[0]} and {path} differ in format. Give one format.")
     if is_shard(path):
         return Shards(paths)
-    if _kind(path) != ".parquet":
-        parts = [open_text(path, len(paths) == 1) for path in paths]
-        return Joined(parts) if len(parts) > 1 else parts[0]
-    if has_queries(paths[0]):
-        return JsonLines(ParquetLines(paths), check, config.teacher_scores)
-    return ParquetPictures(paths, config, captions)
+    is_parquet = _kind(path) == ".parquet"
+
+    def queries(path: Path) -> Iterator[Row]:
+        lines = json_lines(path) if is_parquet else read_lines(path, config.encoding)
+        return read_queries(path, lines, negatives, config.teacher_scores)
+
+    if is_parquet and has_queries(paths[0]):
+        return Spool("Parquet rows of queries and passages", paths, queries, query_at)
+    if is_parquet:
+        return ParquetPictures(paths, config, captions)
+    if not (paths := [path for path in paths if _first_character(path, config)]):
+        raise DataError(f"{name}: the file is empty")
+    kind, encoding = _kind(path), open_text(paths[0], config.encoding).encoding
+    is_object = kind != ".csv" and _first_character(paths[0], config) == "{"
+    if is_object or kind in (".jsonl", ".json"):
+        return Spool(f"JSON lines of queries and passages ({encoding})", paths, queries, query_at)
+    format = f"a table ({encoding}, separated by {Table(paths[0], config, captions).separator!r})"
+    return Spool(format, paths, lambda path: Table(path, config, captions), picture_at)
+
+
+def _first_character(path: Path, config: DataConfig) -> str:
+    return next((x.lstrip()[0] for _, x in read_lines(path, config.encoding) if x.strip()), "")
 
 
 def _kind(path: Path) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mpcl.train.data import images
 from mpcl.train.data.config import DataConfig
-from mpcl.train.data.records import DataError, Picture, Query, Record, UnreadableError, stable_id
+from mpcl.train.data.records import Picture, Query, Record, UnreadableError, stable_id
 from mpcl.train.data.shards import UNSORTED
 from mpcl.train.data.tokens import Tokenizer
 
@@ -149,22 +149,6 @@ class Retrieval(Recipe):
 
     def accepts(self, record: Record) -> bool:
         return isinstance(record, Query)
-
-    def check(self, query: Query) -> None:
-        """Runs on every training line as it is indexed, so that no job stops hours later."""
-        if self.config.hard_negatives and not query.negatives:
-            raise DataError(
-                f"{query.location}: the query has no negative passage. "
-                "Add one, or set data.hard_negatives=0."
-            )
-        unscored = query.positive_scores is None or (
-            self.config.hard_negatives and query.negative_scores is None
-        )
-        if self.config.teacher_scores and unscored:
-            raise DataError(
-                f"{query.location}: not every passage has a teacher's score. "
-                "Add the scores, or set data.teacher_scores=false."
-            )
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Query)

@@ -113,21 +113,14 @@ def test_shards_start_a_new_pass_in_a_new_layout(tmp_path, caplog):
         batches(SOURCES["table"](tmp_path)).load_state_dict(old.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("write", "unit"),
-    [(write_table, "record"), (lambda folder, count: write_shards(folder, count, 2), "shard")],
-)
-def test_resuming_on_changed_data_warns(tmp_path, caplog, write, unit):
-    old = batches(dataset(write(tmp_path, 3)))
+@pytest.mark.parametrize("write", [write_table, lambda folder, n: write_shards(folder, n, 2)])
+def test_a_position_beyond_data_that_has_shrunk_goes_on_within_it(tmp_path, write):
+    old = batches(dataset(write(tmp_path, 5)), rows=9)
     next(old)
-    state = old.state_dict()
-    old.load_state_dict(state)
-    new = batches(dataset(write(tmp_path, 5)))
-    new.load_state_dict({key: value for key, value in state.items() if key != "size"})
-    assert not caplog.text
-    new.load_state_dict(state)
-    assert f"had 3 {unit}(s) at the checkpoint and has 5 now" in caplog.text
-    assert len(ids([next(new)])) == 4
+    (smaller := tmp_path / "smaller").mkdir()
+    new = batches(data := dataset(write(smaller, 2)), rows=8)
+    new.load_state_dict(old.state_dict())
+    assert set(ids([next(new)])) == set(caption_ids(range(data.size or 4)))
 
 
 @pytest.mark.parametrize("workers", [0, 1])

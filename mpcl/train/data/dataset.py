@@ -125,7 +125,8 @@ class Dataset:
                 examples[row] = self._recipe.example(record, None)
             except UnreadableError as error:
                 logger.warning("Left out of the evaluation: %s: %s", record.location, error)
-        padded = [example or self._recipe.padding() for example in examples]
+        blank = self._recipe.example(self._recipe.blank, None)
+        padded = [example or blank for example in examples]
         valid = torch.tensor([example is not None for example in examples])
         return self._recipe.collate(padded, training=False) | {"valid": valid}
 

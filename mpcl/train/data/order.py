@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
-from typing import ClassVar
 
 import numpy as np
 
@@ -65,7 +64,6 @@ class Order(ABC):
     rank: int
     world_size: int
     seed: int
-    unit: ClassVar[str]
 
     @property
     def workers(self) -> int:
@@ -78,11 +76,6 @@ class Order(ABC):
         ahead = PIECES_PER_WORKER * config.workers * self.rows * self.recipe.row_bytes
         fewest = min(self.rows, max(1, math.ceil(ahead / config.prefetch)))
         return next(count for count in itertools.count(fewest) if self.rows % count == 0)
-
-    @property
-    @abstractmethod
-    def size(self) -> int:
-        """How many units are shuffled. A position means the same only while this stays."""
 
     @abstractmethod
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
@@ -117,11 +110,6 @@ class IndexedOrder(Order):
     """
 
     source: Indexed
-    unit = "record"
-
-    @property
-    def size(self) -> int:
-        return len(self.source)
 
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
         return saved or [[0]]
@@ -194,11 +182,6 @@ class ShardOrder(Order):
     """
 
     source: Shards
-    unit = "shard"
-
-    @property
-    def size(self) -> int:
-        return self.source.count
 
     def resume(self, saved: list[Cursor] | None) -> list[Cursor]:
         lanes = self.world_size * self.workers
@@ -232,7 +215,7 @@ class ShardOrder(Order):
         self, lanes: int, lane: int, first_epoch: int, shards_done: int, records_done: int
     ) -> Iterator[tuple[Record | None, Cursor]]:
         """Each record with the cursor after it, and None at the end of each epoch."""
-        count = self.size
+        count = self.source.count
         # With fewer shards than lanes, the lanes that share a shard take its records in turn.
         turn, sharers = lane // count, len(range(lane % count, lanes, count))
         for epoch in itertools.count(first_epoch):

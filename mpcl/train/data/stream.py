@@ -37,10 +37,6 @@ class _Work(IterableDataset):
             yield error  # Raised here, it would arrive with a traceback inside its message.
 
 
-def _ignore_sigterm(worker: int) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-
 def prefetch(
     produce: Callable[[int], Iterator[Any]], workers: int, pin_memory: bool = False
 ) -> Generator[Any, None, None]:
@@ -56,7 +52,7 @@ def prefetch(
             # Forked workers share the index and need no pickled tokenizer.
             multiprocessing_context="fork" if workers else None,
             # Schedulers signal every process, and the rank needs its workers until it has saved.
-            worker_init_fn=_ignore_sigterm,
+            worker_init_fn=lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
             # Without its own generator the loader draws from the one that dropout uses.
             generator=torch.Generator(),
         )
@@ -127,7 +123,6 @@ class TrainingBatches(Iterator[Batch]):
     def state_dict(self) -> dict[str, Any]:
         return {
             "order": type(self._order).__name__,
-            "size": self._order.size,
             "position": [list(cursor) for cursor in self._position],
             "skipped": dict(self._skipped),
             "rows_read": self._rows_read,
@@ -139,16 +134,6 @@ class TrainingBatches(Iterator[Batch]):
             raise DataError(
                 "the checkpoint's data position is for another format than that of data.train. "
                 "Resume with the same data, or start in a new output folder."
-            )
-        # Only a warning: a job must be able to go on after its damaged records are removed.
-        if (saved := state.get("size", self._order.size)) != self._order.size:
-            logger.warning(
-                "data.train has changed: it had %d %s(s) at the checkpoint and has %d now. The job "
-                "goes on in another order, so this epoch may repeat or miss records. Restore the "
-                "data to resume exactly.",
-                saved,
-                self._order.unit,
-                self._order.size,
             )
         if isinstance(self._order, ShardOrder) and state.get("pieces", 1) != self._order.pieces:
             logger.warning("data.prefetch now cuts batches otherwise, so they mix other records")

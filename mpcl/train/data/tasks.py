@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL.Image import Image
+from torch.utils.data import default_collate
 
 from mpcl.train.data import images
 from mpcl.train.data.config import DataConfig
@@ -21,6 +22,7 @@ Example = dict[str, Any]
 Batch = dict[str, Any]
 
 _TOKEN_BYTES = 9  # an int64 and its mask
+_BLANK_PICTURE = Picture("", "", "", content=np.zeros((1, 1, 3), np.uint8))
 
 
 @dataclass
@@ -28,21 +30,18 @@ class Recipe(ABC):
     config: DataConfig
     tokenizer: Tokenizer | None
     needs: ClassVar[str]
+    blank: ClassVar[Record]  # fills an evaluation batch's invalid rows
 
-    @abstractmethod
     def accepts(self, record: Record) -> bool:
         """Whether a source that starts with this record suits the task."""
+        return type(record) is type(self.blank)
 
     @abstractmethod
     def example(self, record: Record, random: Random | None) -> Example:
         """A training example, or without `random` the one for evaluation."""
 
-    @abstractmethod
-    def padding(self) -> Example:
-        """What fills an evaluation batch's invalid rows."""
-
-    @abstractmethod
-    def collate(self, examples: list[Example], training: bool) -> Batch: ...
+    def collate(self, examples: list[Example], training: bool) -> Batch:
+        return default_collate(examples)
 
     @property
     @abstractmethod
@@ -59,13 +58,10 @@ class Recipe(ABC):
         ids = torch.tensor([stable_id(text) for text in texts])
         return {f"{tower}_tokens": tokens, f"{tower}_mask": mask, f"{tower}_ids": ids}
 
-    def _blank_image(self) -> Example:
-        size = self.config.image_size
-        return {"image_pixels": np.zeros((size, size, 3), np.uint8), "image_ids": -1}
-
 
 class ImageText(Recipe):
     needs = "images with captions: a TSV, CSV or Parquet file, or tar shards"
+    blank = _BLANK_PICTURE
 
     def accepts(self, record: Record) -> bool:
         # A shard's first sample may be the odd one without a caption.
@@ -83,7 +79,7 @@ class ImageText(Recipe):
             image = images.centre_crop(image, size)
         else:
             image = images.random_crop(image, size, (share, 1), random)
-        return {"image_pixels": np.asarray(image), "image_ids": image_id, "text": record.text}
+        return {"image_pixels": _pixels(image), "image_ids": image_id, "captions": record.text}
 
     @property
     def row_bytes(self) -> int:
@@ -92,63 +88,44 @@ class ImageText(Recipe):
     def limited_texts(self, record: Record) -> dict[str, list[str]]:
         return {"text_length": [record.text or ""]}
 
-    def padding(self) -> Example:
-        return self._blank_image() | {"text": ""}
-
     def collate(self, examples: list[Example], training: bool) -> Batch:
-        captions = _column(examples, "text")
-        batch = _image_batch(examples) | self._texts("text", captions, self.config.text_length)
-        return batch if training else batch | {"captions": captions}
+        batch = default_collate(examples)
+        captions = batch.pop("captions") if training else batch["captions"]
+        return batch | self._texts("text", captions, self.config.text_length)
 
 
 class SwAV(Recipe):
     needs = "images: a folder, a TSV, CSV or Parquet file, or tar shards"
-
-    def accepts(self, record: Record) -> bool:
-        return isinstance(record, Picture)
+    blank = _BLANK_PICTURE
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Picture)
         if random is None:
             image, image_id = images.open_image(record, self.config.image_size)
             return {
-                "image_pixels": np.asarray(images.centre_crop(image, self.config.image_size)),
+                "image_pixels": _pixels(images.centre_crop(image, self.config.image_size)),
                 "image_ids": image_id,
                 "labels": -1 if record.label is None else stable_id(record.label),
             }
         side = max(crop.size / math.sqrt(min(crop.scale)) for crop in self.config.crops)
         image, image_id = images.open_image(record, math.ceil(side))
-        crops = []
-        for crop in self.config.crops:
+        crops = {}
+        for index, crop in enumerate(self.config.crops):
             views = [
                 images.random_crop(image, crop.size, crop.scale, random) for _ in range(crop.count)
             ]
             views = [images.distort(view, self.config.colour_jitter, random) for view in views]
-            crops.append(np.stack([np.asarray(view) for view in views]))
-        return {"crops": crops, "image_ids": image_id}
+            crops[str(index)] = np.stack(list(map(_pixels, views)))
+        return {"image_crops": crops, "image_ids": image_id}
 
     @property
     def row_bytes(self) -> int:
         return sum(3 * crop.count * crop.size**2 for crop in self.config.crops)
 
-    def padding(self) -> Example:
-        return self._blank_image() | {"labels": -1}
-
-    def collate(self, examples: list[Example], training: bool) -> Batch:
-        if not training:
-            return _image_batch(examples) | {"labels": torch.tensor(_column(examples, "labels"))}
-        sizes = zip(*_column(examples, "crops"), strict=True)
-        return {
-            "image_crops": {str(i): _channels_first(list(views)) for i, views in enumerate(sizes)},
-            "image_ids": torch.tensor(_column(examples, "image_ids")),
-        }
-
 
 class Retrieval(Recipe):
     needs = "queries with passages: a JSONL or Parquet file"
-
-    def accepts(self, record: Record) -> bool:
-        return isinstance(record, Query)
+    blank = Query("", "", [""], [])
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Query)
@@ -188,17 +165,14 @@ class Retrieval(Recipe):
             "passage_length": [self.config.passage_prefix + text for text in passages],
         }
 
-    def padding(self) -> Example:
-        return {"query": "", "passages": [""] * (1 + self.config.hard_negatives)}
-
     def collate(self, examples: list[Example], training: bool) -> Batch:
-        config, queries = self.config, _column(examples, "query")
-        passages = [text for run in _column(examples, "passages") for text in run]
+        config, queries = self.config, [example["query"] for example in examples]
+        passages = [text for example in examples for text in example["passages"]]
         batch = self._texts("query", queries, config.text_length)
         flat = self._texts("passage", passages, config.passage_length, config.passage_prefix)
         batch |= {key: value.unflatten(0, (len(examples), -1)) for key, value in flat.items()}
         if training and config.teacher_scores:
-            batch["teacher_scores"] = torch.tensor(_column(examples, "scores"), dtype=torch.float32)
+            batch["teacher_scores"] = torch.tensor([x["scores"] for x in examples]).float()
         return batch
 
 
@@ -216,16 +190,5 @@ def split_batch(batch: Batch, rows: int) -> list[Batch]:
     return [dict(zip(batch, values, strict=True)) for values in zip(*pieces, strict=True)]
 
 
-def _column(examples: list[Example], key: str) -> list[Any]:
-    return [example[key] for example in examples]
-
-
-def _channels_first(arrays: list[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.stack(arrays)).movedim(-1, -3).contiguous()
-
-
-def _image_batch(examples: list[Example]) -> Batch:
-    return {
-        "image_pixels": _channels_first(_column(examples, "image_pixels")),
-        "image_ids": torch.tensor(_column(examples, "image_ids")),
-    }
+def _pixels(image: Image) -> np.ndarray:
+    return np.asarray(image).transpose(2, 0, 1).copy()

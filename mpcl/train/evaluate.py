@@ -14,6 +14,7 @@ import mpcl
 from mpcl.losses.recall import recall_by_id
 from mpcl.train.config import Config
 from mpcl.train.data import Batch, Dataset
+from mpcl.train.data.tasks import LABELS
 from mpcl.train.model import Model, to_device
 from mpcl.train.ranks import together
 
@@ -62,16 +63,15 @@ def embed_batches(
         batch = to_device(host_batch, device)
         valid = batch["valid"]
         found = {name: x.unflatten(0, (len(valid), -1)) for name, x in model.embed(batch).items()}
-        found |= {key: batch[key] for key in batch if key.endswith(("_ids", "labels"))}
+        found |= {key: batch[key] for key in batch if key.endswith(LABELS)}
         for key, value in found.items():
             columns.setdefault(key, []).append(value[valid])
     return {key: torch.cat(values) for key, values in columns.items()}
 
 
 def nearest_keys(queries: Tensor, keys: Tensor, count: int) -> Tensor:
-    count = min(count, len(keys))
-    chunks = queries.split(_QUERIES_AT_ONCE)
-    return torch.cat([(chunk @ keys.T).topk(count).indices for chunk in chunks])
+    count, blocks = min(count, len(keys)), queries.split(_QUERIES_AT_ONCE)
+    return torch.cat([(block @ keys.T).topk(count).indices for block in blocks])
 
 
 def _neighbour_accuracy(held: dict[str, Tensor], bank: dict[str, Tensor]) -> dict[str, float]:

@@ -11,13 +11,8 @@ from mpcl.step import check_options
 from mpcl.train.config import Config
 from mpcl.train.config_file import suggestion
 from mpcl.train.data import Batch
+from mpcl.train.data.tasks import LABELS
 from mpcl.train.errors import JobError
-
-_LABELS = {
-    "image_text": ("image_ids", "text_ids"),
-    "retrieval": ("query_ids", "passage_ids", "teacher_scores"),
-    "swav": (),
-}
 
 
 def build_loss(config: Config) -> Any:
@@ -53,4 +48,4 @@ def labels(config: Config, microbatch: Batch) -> dict[str, Tensor]:
 
 
 def label_columns(config: Config, batch: Batch) -> dict[str, Tensor]:
-    return {key: batch[key] for key in _LABELS[config.task] if key in batch}
+    return {key: x for key, x in batch.items() if key.endswith(LABELS) and config.task != "swav"}

@@ -1,6 +1,7 @@
 """The one model that every task and engine uses: towers, and a head that feeds the loss."""
 
 import math
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from mpcl.integrations.packing import TowerPacking
 from mpcl.train import apex
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
+from mpcl.train.data.tasks import RECIPES
 from mpcl.train.pretrained import PretrainedTower
 from mpcl.train.towers import Tower, seeded
 
@@ -67,7 +69,7 @@ class Model(nn.Module):
                 for (name, _), x in parts
             ]
         else:
-            views = [x for prefix in _TOWER_OF_PREFIX for x in _views_of(inputs, prefix)][chosen]
+            views = [view for _, view in _views(inputs)][chosen]
         views = [View(name, self.towers[name](values, mask), mask) for name, values, mask in views]
         if self.head is not None:
             return self.head([view.values for view in views], chosen)
@@ -82,11 +84,10 @@ class Model(nn.Module):
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
         """Unit-length features for each of the prefixes image, text, query and passage."""
-        features = {}
-        for prefix in _TOWER_OF_PREFIX:
-            for name, values, mask in _views_of(batch, prefix):
-                features[prefix] = F.normalize(self.towers[name](values, mask), dim=-1)
-        return features
+        return {
+            prefix: F.normalize(self.towers[name](values, mask), dim=-1)
+            for prefix, (name, values, mask) in _views(batch)
+        }
 
 
 class ScaleHead(nn.Module):
@@ -145,31 +146,21 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
-def _views_of(batch: Batch, prefix: str) -> list[View]:
-    tower, start = _TOWER_OF_PREFIX[prefix], f"{prefix}_"
-    inputs = {key.removeprefix(start): batch[key] for key in batch if key.startswith(start)}
-    if "tokens" in inputs:  # each query's passages become consecutive rows
-        return [View(tower, inputs["tokens"].flatten(0, -2), inputs["mask"].flatten(0, -2))]
-    if "crops" in inputs:  # crop by crop, as SwAV takes them
-        return [View(tower, x.transpose(0, 1).flatten(0, 1)) for x in inputs["crops"].values()]
-    return [View(tower, inputs["pixels"])] if "pixels" in inputs else []
+def _views(batch: Batch) -> Iterator[tuple[str, View]]:
+    for prefix, tower in _TOWER_OF_PREFIX.items():
+        if f"{prefix}_tokens" in batch:  # each query's passages become consecutive rows
+            tokens, mask = batch[f"{prefix}_tokens"], batch[f"{prefix}_mask"]
+            yield prefix, View(tower, tokens.flatten(0, -2), mask.flatten(0, -2))
+        if f"{prefix}_pixels" in batch:
+            yield prefix, View(tower, batch[f"{prefix}_pixels"])
+        for crops in batch.get(f"{prefix}_crops", {}).values():  # crop by crop, as SwAV takes them
+            yield prefix, View(tower, crops.transpose(0, 1).flatten(0, 1))
 
 
 def hidden_shapes(config: Config) -> list[tuple[str, tuple[int, int, int]]]:
     """The tower and the [sequences, tokens, width] of each view, in the order of `forward`."""
-    data, patch = config.data, config.model.image.patch_size
-    views = {
-        "image_text": [
-            ("image", 1, (data.image_size // patch) ** 2),
-            ("text", 1, data.text_length),
-        ],
-        "retrieval": [
-            ("text", 1, data.text_length),
-            ("text", 1 + data.hard_negatives, data.passage_length),
-        ],
-        "swav": [("image", crop.count, (crop.size // patch) ** 2) for crop in data.crops],
-    }
-    return [
-        (name, (per_row * config.batch.microbatch, tokens, config.towers[name].width))
-        for name, per_row, tokens in views[config.task]
-    ]
+    shapes, patch = [], config.model.image.patch_size
+    for _, (name, x, _) in _views(RECIPES[config.task](config.data, None).blank_row()):
+        tokens = x.shape[-1] if name == "text" else (x.shape[-1] // patch) ** 2
+        shapes.append((name, (len(x) * config.batch.microbatch, tokens, config.towers[name].width)))
+    return shapes

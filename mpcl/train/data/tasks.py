@@ -2,26 +2,28 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from random import Random
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from PIL.Image import Image
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import default_collate
 
 from mpcl.train.data import images
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.records import Picture, Query, Record, UnreadableError, stable_id
 from mpcl.train.data.shards import UNSORTED
-from mpcl.train.data.tokens import Tokenizer
+from mpcl.train.data.tokens import HashedWords, Tokenizer
 
 Task = Literal["image_text", "retrieval", "swav"]
 Example = dict[str, Any]
 Batch = dict[str, Any]
 
-_TOKEN_BYTES = 9  # an int64 and its mask
+LABELS = ("_ids", "teacher_scores", "labels")  # how the keys end that no tower takes
 _BLANK_PICTURE = Picture("", "", "", content=np.zeros((1, 1, 3), np.uint8))
 
 
@@ -43,10 +45,15 @@ class Recipe(ABC):
     def collate(self, examples: list[Example], training: bool) -> Batch:
         return default_collate(examples)
 
-    @property
-    @abstractmethod
+    def blank_row(self) -> Batch:
+        """The towers' inputs in a training batch of one row, from which all shapes follow."""
+        recipe = replace(self, tokenizer=HashedWords(2))
+        batch = recipe.collate([recipe.example(self.blank, Random(0))], training=True)
+        return {key: x for key, x in batch.items() if not key.endswith(LABELS)}
+
+    @cached_property
     def row_bytes(self) -> int:
-        """The size of one row of a training batch, but for its ids."""
+        return sum(x.nbytes for x in tree_leaves(self.blank_row()))
 
     def limited_texts(self, record: Record) -> dict[str, list[str]]:
         """The record's texts as they are tokenized, under the setting that limits their length."""
@@ -81,10 +88,6 @@ class ImageText(Recipe):
             image = images.random_crop(image, size, (share, 1), random)
         return {"image_pixels": _pixels(image), "image_ids": image_id, "captions": record.text}
 
-    @property
-    def row_bytes(self) -> int:
-        return 3 * self.config.image_size**2 + _TOKEN_BYTES * self.config.text_length
-
     def limited_texts(self, record: Record) -> dict[str, list[str]]:
         return {"text_length": [record.text or ""]}
 
@@ -118,14 +121,10 @@ class SwAV(Recipe):
             crops[str(index)] = np.stack(list(map(_pixels, views)))
         return {"image_crops": crops, "image_ids": image_id}
 
-    @property
-    def row_bytes(self) -> int:
-        return sum(3 * crop.count * crop.size**2 for crop in self.config.crops)
-
 
 class Retrieval(Recipe):
     needs = "queries with passages: a JSONL or Parquet file"
-    blank = Query("", "", [""], [])
+    blank = Query("", "", [""], [""], [0], [0])
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Query)
@@ -151,11 +150,6 @@ class Retrieval(Recipe):
     def _prompted(self, query: Query) -> str:
         """Also what the id is made from: under another prompt, a text is another query."""
         return (self.config.query_prefix if query.prompt is None else query.prompt) + query.text
-
-    @property
-    def row_bytes(self) -> int:
-        passage_tokens = (1 + self.config.hard_negatives) * self.config.passage_length
-        return _TOKEN_BYTES * (self.config.text_length + passage_tokens)
 
     def limited_texts(self, record: Record) -> dict[str, list[str]]:
         assert isinstance(record, Query)

@@ -174,9 +174,9 @@ class ZeroEngine(_DeepSpeedEngine):
 
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         batch = self.config.batch
-        chunks = [(chunk, 1 if batch.once else None) for chunk in microbatches]
-        once = [(chunk, 0) for chunk in microbatches if batch.once]
-        value = cached_backward(self.engine, self.loss, chunks, keep=batch.keep, once=once)
+        inputs = [(microbatch, 1 if batch.once else None) for microbatch in microbatches]
+        once = [(microbatch, 0) for microbatch in microbatches if batch.once]
+        value = cached_backward(self.engine, self.loss, inputs, keep=batch.keep, once=once)
         self.set_learning_rate(learning_rate)
         self.engine.step()
         return value

@@ -21,12 +21,12 @@ from torch import Tensor, nn
 
 from mpcl.train.config import Config
 from mpcl.train.data import TrainingBatches
-from mpcl.train.engines import Engine, adam
+from mpcl.train.engines.base import MOMENTS, Engine
 from mpcl.train.errors import JobError, writing
 from mpcl.train.manifest import Manifest, damaged, read_manifest, write_manifest
 from mpcl.train.ranks import from_every_rank, together
 
-_KINDS = ("weight", *adam.MOMENTS)
+_KINDS = ("weight", *MOMENTS)
 _UNREADABLE = (OSError, EOFError, RuntimeError, AssertionError, pickle.UnpicklingError)
 
 
@@ -66,7 +66,7 @@ class Checkpoints:
                 for leftover in self.root.glob("step-*.partial"):
                     shutil.rmtree(leftover)
                 partial.mkdir(parents=True)
-        adam_steps = max(from_every_rank(adam.steps(self.engine.adam)))  # a shard may be empty
+        adam_steps = max(from_every_rank(self.engine.adam_steps()))  # a shard may be empty
         with together():
             if not partial.is_dir():
                 raise JobError(f"{partial} is not visible: output must be shared by all nodes")
@@ -88,8 +88,7 @@ class Checkpoints:
         write_manifest(partial, step, self.config, data_digest)
         with together():
             if leads:
-                for path in (*partial.rglob("*"), partial):
-                    flush_to_disk(path)
+                flush_to_disk(*partial.rglob("*"), partial)
                 partial.rename(folder)
                 flush_to_disk(self.root)
                 for old in _complete(self.root)[: -self.config.keep_checkpoints]:
@@ -162,10 +161,11 @@ def write_tensors(state: object, path: Path) -> None:
         torch.save(state, path)
 
 
-def flush_to_disk(path: Path) -> None:
-    with writing(path), ExitStack() as cleanup:  # a network's disk may only now prove full
-        cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-        os.fsync(descriptor)
+def flush_to_disk(*paths: Path) -> None:
+    for path in paths:
+        with writing(path), ExitStack() as cleanup:  # a network's disk may only now prove full
+            cleanup.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+            os.fsync(descriptor)
 
 
 def _rank_state(saved: Manifest, rank: int) -> dict[str, Any]:

@@ -6,8 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,14 +17,10 @@ from pydantic import (
 
 from mpcl.step.keep import limits
 from mpcl.train.data import DataConfig, Task
+from mpcl.train.data.config import Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 _EXPAND_HOME = AfterValidator(lambda path: path and os.path.expanduser(path))
-
-
-def _require(condition: object, message: str) -> None:
-    if not condition:
-        raise ValueError(message)
 
 
 def _checked_keep(keep: Any) -> Any:
@@ -35,17 +29,13 @@ def _checked_keep(keep: Any) -> Any:
     return keep
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
 class EngineConfig(Section):
     name: Literal["megatron", "zero", "pipeline"] = "megatron"
     ranks: PositiveInt = 1
     stages: PositiveInt = 1
     device: Literal["auto", "cuda", "cpu"] = "auto"
     precision: Literal["fp32", "bf16"] = "fp32"
-    deepspeed: dict[str, Any] = {}
+    deepspeed: dict[str, Any] = Field(default={})
     distributed_optimizer: bool = False
     overlap_grad_reduce: bool = False
 
@@ -57,21 +47,20 @@ class EngineConfig(Section):
     def zero_stage(self) -> int:
         zero = self.deepspeed.get("zero_optimization", {})
         stage = zero.get("stage", 0) if isinstance(zero, dict) else None
-        _require(stage in range(4), "DeepSpeed's zero_optimization needs a stage from 0 to 3")
+        if stage not in range(4):
+            raise ValueError("DeepSpeed's zero_optimization needs a stage from 0 to 3")
         return int(stage or 0)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(
-            self.ranks % self.stages == 0,
-            f"engine.ranks ({self.ranks}) must be a multiple of engine.stages ({self.stages})",
-        )
-        if self.name == "zero":
-            _require(self.stages == 1, "the zero engine has no pipeline: set engine.stages=1")
-        _require(
-            self.zero_stage < 2 or self.name != "pipeline",
-            f"DeepSpeed's pipeline takes ZeRO stage 0 or 1, not {self.zero_stage}",
-        )
+        if self.ranks % self.stages:
+            raise ValueError(
+                f"engine.ranks ({self.ranks}) must be a multiple of engine.stages ({self.stages})"
+            )
+        if self.name == "zero" and self.stages > 1:
+            raise ValueError("the zero engine has no pipeline: set engine.stages=1")
+        if self.zero_stage > 1 and self.name == "pipeline":
+            raise ValueError(f"DeepSpeed's pipeline takes ZeRO stage 0 or 1, not {self.zero_stage}")
         return self
 
 
@@ -90,10 +79,8 @@ class TowerConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(
-            self.width % self.heads == 0,
-            f"width ({self.width}) must be a multiple of heads ({self.heads})",
-        )
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
         return self
 
 
@@ -121,7 +108,7 @@ class LossConfig(Section):
     scale: Annotated[float, Field(gt=0, le=100)] = 10.0
     learn_scale: bool = True
     bias: float = -10.0
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = Field(default={})
 
 
 class OptimizerConfig(Section):
@@ -136,7 +123,8 @@ class OptimizerConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        _require(self.min_lr <= self.lr, f"min_lr ({self.min_lr}) must not exceed lr ({self.lr})")
+        if self.min_lr > self.lr:
+            raise ValueError(f"min_lr ({self.min_lr}) must not exceed lr ({self.lr})")
         return self
 
 
@@ -185,40 +173,31 @@ class Config(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         engine, batch = self.engine, self.batch
-        _require(
-            batch.size % (engine.replicas * batch.microbatch) == 0,
-            f"batch.size ({batch.size}) must be a multiple of {engine.replicas * batch.microbatch}"
-            f": {engine.replicas} data-parallel ranks × batch.microbatch ({batch.microbatch})",
-        )
-        _require(
-            batch.negatives == "batch" or engine.name == "megatron",
-            "batch.negatives=microbatch needs engine.name=megatron",
-        )
-        _require(
-            not batch.once
-            or (
-                self.loss.name in ("siglip", "retrieval")
-                and (engine.name, batch.negatives) in (("megatron", "batch"), ("zero", "batch"))
-            ),
-            "batch.once needs the loss siglip or retrieval, the engine megatron or zero, and "
-            "batch.negatives=batch",
-        )
-        _require(
-            self.model.pretrained is None or (self.task, engine.name) == ("retrieval", "zero"),
-            "model.pretrained needs loss.name=retrieval and engine.name=zero",
-        )
+        if batch.size % (least := engine.replicas * batch.microbatch):
+            raise ValueError(
+                f"batch.size ({batch.size}) must be a multiple of {least}: {engine.replicas} "
+                f"data-parallel ranks × batch.microbatch ({batch.microbatch})"
+            )
+        if batch.negatives == "microbatch" and engine.name != "megatron":
+            raise ValueError("batch.negatives=microbatch needs engine.name=megatron")
+        can_run_once = self.loss.name in ("siglip", "retrieval") and engine.name != "pipeline"
+        if batch.once and not (can_run_once and batch.negatives == "batch"):
+            raise ValueError(
+                "batch.once needs the loss siglip or retrieval, the engine megatron or zero, and "
+                "batch.negatives=batch"
+            )
+        if self.model.pretrained is not None and (self.task, engine.name) != ("retrieval", "zero"):
+            raise ValueError("model.pretrained needs loss.name=retrieval and engine.name=zero")
         depth = max(tower.depth for tower in self.towers.values())
-        _require(
-            engine.stages <= max(depth, 2),
-            f"a depth of {depth} leaves some of the {engine.stages} stages without layers: "
-            "lower engine.stages or deepen the model",
-        )
-        if "image" in self.towers:
-            patch = self.model.image.patch_size
-            crops = self.data.crops if self.task == "swav" else []
-            for size in (self.data.image_size, *(crop.size for crop in crops)):
-                _require(
-                    size % patch == 0,
-                    f"images of {size} pixels do not divide into model.image.patch_size ({patch})",
+        if engine.stages > max(depth, 2):
+            raise ValueError(
+                f"a depth of {depth} leaves some of the {engine.stages} stages without layers: "
+                "lower engine.stages or deepen the model"
+            )
+        patch, crops = self.model.image.patch_size, self.data.crops if self.task == "swav" else []
+        for size in (self.data.image_size, *(crop.size for crop in crops)):
+            if size % patch and "image" in self.towers:
+                raise ValueError(
+                    f"images of {size} pixels do not divide into model.image.patch_size ({patch})"
                 )
         return self

@@ -1,6 +1,7 @@
 """The trained weights as safetensors, which load without any engine."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -75,17 +76,10 @@ def _write_encoder(
 
 def _move_folder(source: Path, target: Path) -> None:
     """Into an existing folder file by file, so that none is ever missing and others stay."""
-    files = [path for path in source.rglob("*") if path.is_file()]
-    for file in files:
-        flush_to_disk(file)
-    if not target.exists():
-        source.rename(target)
-        return
-    for file in files:
-        destination = target / file.relative_to(source)
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        file.replace(destination)
-    shutil.rmtree(source)
+    files = [x for x in source.rglob("*") if x.is_file()]
+    flush_to_disk(*files)
+    for path in files if target.exists() else [source]:
+        os.renames(path, target / path.relative_to(source))
 
 
 def load_model(path: str | Path) -> tuple[Model, Tokenizer]:

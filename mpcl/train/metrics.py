@@ -1,17 +1,12 @@
 """Rank 0's record of a job: a progress bar, JSON lines and TensorBoard events."""
 
 import json
-from collections import defaultdict, deque
 from pathlib import Path
-from statistics import fmean
 
 from torch.utils.tensorboard import SummaryWriter
-from tqdm import tqdm
+from tqdm.std import EMA, tqdm
 
 from mpcl.train.errors import writing
-
-_RUNNING_STEPS = 20
-_SHOWN = ("loss", "rows_per_second")
 
 
 class Metrics:
@@ -24,13 +19,11 @@ class Metrics:
         self.bar = tqdm(
             total=steps, initial=done, unit="step", mininterval=1, disable=done == steps
         )
-        self.recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_RUNNING_STEPS))
+        self.averages = {"loss": EMA(0.1), "rows_per_second": EMA(0.1)}
 
     def log_step(self, step: int, figures: dict[str, float]) -> None:
         self._write(step, "train", figures)
-        for name in _SHOWN:
-            self.recent[name].append(figures[name])
-        averages = {name: f"{fmean(values):.4g}" for name, values in self.recent.items()}
+        averages = {name: f"{add(figures[name]):.4g}" for name, add in self.averages.items()}
         self.bar.set_postfix(averages, refresh=False)
         self.bar.update()
 

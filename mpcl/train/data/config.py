@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ByteSize, Field, field_validator
 
 Share = Annotated[float, Field(gt=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=4096)]
@@ -12,20 +12,20 @@ Length = Annotated[int, Field(ge=1, le=2**17)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-class Crop(BaseModel):
-    """`count` views of `size` by `size` pixels, each of a share of the image within `scale`."""
+class Section(BaseModel, extra="forbid", allow_inf_nan=False):
+    """A part of a config."""
 
-    model_config = ConfigDict(extra="forbid")
+
+class Crop(Section):
+    """`count` views of `size` by `size` pixels, each of a share of the image within `scale`."""
 
     count: int = Field(ge=1, le=64)
     size: Side
     scale: tuple[Share, Share] = (0.4, 1.0)
 
 
-class DataConfig(BaseModel):
+class DataConfig(Section, coerce_numbers_to_str=True):
     """docs/data.md describes every key."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     train: Name = "emoji"
     eval: Name | None = None
@@ -54,7 +54,7 @@ class DataConfig(BaseModel):
     workers: int = Field(default=0, ge=0, le=256)
     shuffle_buffer: int = Field(default=2000, ge=1)
     prefetch: ByteSize = Field(default=ByteSize(2**30), ge=1)
-    max_unreadable: int | float = Field(default=1000, ge=0, allow_inf_nan=False)
+    max_unreadable: int | float = Field(default=1000, ge=0)
 
     def unreadable_limit(self, rows_read: int) -> int:
         """A share is of at least 10,000 rows, so that a few early failures end no job."""

@@ -26,7 +26,7 @@ from mpcl.train import apex
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
 from mpcl.train.deepspeed_file import fit_to_job
-from mpcl.train.engines import adam as adam_state
+from mpcl.train.engines.base import Engine
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model
@@ -35,8 +35,7 @@ from mpcl.train.pretrained import encoder_config
 _REFUSALS = (AssertionError, TypeError, ValueError, DeepSpeedConfigError, ZeRORuntimeException)
 
 
-class _DeepSpeedEngine:
-    model: Model
+class _DeepSpeedEngine(Engine):
     _is_linked = False
 
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
@@ -76,7 +75,7 @@ class _DeepSpeedEngine:
 
     def learning_rate(self, step: int) -> float:
         if (scheduler := self.engine.lr_scheduler) is None:
-            return self.config.learning_rate(step)
+            return super().learning_rate(step)
         if step > 1:  # DeepSpeed's count is -1 in step 1. Setting it serves a resumed job too.
             scheduler.step(step - 2)
         return self.adam.param_groups[0]["lr"]
@@ -93,10 +92,9 @@ class _DeepSpeedEngine:
         with deepspeed.zero.GatheredParameters(list(self.model.parameters()), modifier_rank=0):
             self.model.load_state_dict(weights)
 
-    def start_optimizer(self, step: int) -> None:
-        outer = self.engine.optimizer
-        self.engine.global_steps = step
-        adam_state.start(self.adam, step, getattr(outer, "fp32_partitioned_groups_flat", None))
+    def start_optimizer(self, step: int, masters: Any = None) -> None:
+        outer, self.engine.global_steps = self.engine.optimizer, step
+        super().start_optimizer(step, getattr(outer, "fp32_partitioned_groups_flat", masters))
         self._link_state()
 
     def _link_state(self) -> None:
@@ -134,8 +132,8 @@ class _DeepSpeedEngine:
         group, index = self._places[parameter]
         learned, masters = self._learned[group], self.adam.param_groups[group]["params"]
         if len(masters) == len(learned):
-            return adam_state.state_of(self.adam, masters[index], kind).view(parameter.shape)
-        flat = adam_state.state_of(self.adam, masters[0], kind)
+            return self.state_of(masters[index], kind).view(parameter.shape)
+        flat = self.state_of(masters[0], kind)
         return flat.split([x.numel() for x in learned])[index].view(parameter.shape)
 
     def load_format_1(self, folder: Path) -> None:

@@ -27,7 +27,7 @@ from mpcl.integrations.megatron import (
 from mpcl.train import apex
 from mpcl.train.config import Config
 from mpcl.train.data import Batch
-from mpcl.train.engines import adam as adam_state
+from mpcl.train.engines.base import Engine
 from mpcl.train.errors import JobError
 from mpcl.train.loss import labels
 from mpcl.train.model import Model, ScaleHead
@@ -53,7 +53,7 @@ class Stage(nn.Module):
         return self.model(microbatch if self.pre_process else self.received, only)
 
 
-class MegatronEngine:
+class MegatronEngine(Engine):
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
         _refuse_unusable_apex(device)
         stages, adam = config.engine.stages, config.optimizer
@@ -116,9 +116,6 @@ class MegatronEngine:
             self.forward_backward = get_forward_backward_func()
             self.loss_func = microbatch_loss_func(loss, self.ddp)
 
-    def learning_rate(self, step: int) -> float:
-        return self.config.learning_rate(step)
-
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:
         self.ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
@@ -142,15 +139,6 @@ class MegatronEngine:
         given = labels(self.config, microbatch)
         return model(microbatch), lambda learned: self.loss_func(learned | given)
 
-    def weights(self) -> dict[str, Tensor]:
-        return self.model.state_dict()
-
-    def set_weights(self, weights: dict[str, Tensor]) -> None:
-        self.model.load_state_dict(weights)
-
-    def start_optimizer(self, step: int) -> None:
-        adam_state.start(self.adam, step)
-
     def gather(self, parameter: Tensor, kind: str) -> Tensor:
         whole = torch.zeros(parameter.numel(), device=self.device)
         for span, own in self._own_part(parameter, kind):
@@ -173,7 +161,7 @@ class MegatronEngine:
             master = self.adam.param_groups[group]["params"][index]
             owned = inner._get_model_param_range_map(parameter)["param"]
             span = slice(owned.start, owned.end)
-        yield span, adam_state.state_of(self.adam, master, kind).view(-1)
+        yield span, self.state_of(master, kind).view(-1)
 
     def load_format_1(self, folder: Path) -> None:
         state = torch.load(folder / f"stage-{self.stage}.pt", map_location="cpu", weights_only=True)

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 
 from mpcl.train.config import Config
 from mpcl.train.data import TrainingBatches
@@ -33,19 +33,12 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, AssertionError, pickle.Unpicklin
 class Checkpoints:
     """`batches` is None on the stages that read no data."""
 
-    def __init__(
-        self,
-        config: Config,
-        engine: Engine,
-        device: torch.device,
-        loss: nn.Module,
-        batches: TrainingBatches | None,
-    ) -> None:
-        self.config, self.engine, self.loss, self.batches = config, engine, loss, batches
-        self.root = Path(config.output) / "checkpoints"
+    def __init__(self, engine: Engine, batches: TrainingBatches | None) -> None:
+        self.config, self.engine, self.batches = engine.config, engine, batches
+        self.root = Path(self.config.output) / "checkpoints"
         self.generators = [torch.default_generator]
-        if device.type == "cuda":
-            self.generators.append(torch.cuda.default_generators[device.index])
+        if engine.device.type == "cuda":
+            self.generators.append(torch.cuda.default_generators[engine.device.index])
 
     def resume(self, saved: Manifest) -> None:
         try:
@@ -72,7 +65,7 @@ class Checkpoints:
                 raise JobError(f"{partial} is not visible: output must be shared by all nodes")
             state = {
                 "adam_steps": adam_steps,
-                "loss": self.loss.state_dict(),
+                "loss": self.engine.loss.state_dict(),
                 "data": self.batches and self.batches.state_dict(),
                 "random": [generator.get_state() for generator in self.generators],
             }
@@ -127,7 +120,7 @@ class Checkpoints:
         now, ranks = self.config.engine, saved.settings["engine.ranks"]
         replicas = ranks // saved.settings["engine.stages"]
         try:  # the last rank is on the last stage, whose ranks all hold the same
-            self.loss.load_state_dict(_rank_state(saved, ranks - 1)["loss"])
+            self.engine.loss.load_state_dict(_rank_state(saved, ranks - 1)["loss"])
         except ValueError as error:
             raise JobError(
                 f"{saved.folder} does not fit loss.options: {str(error).partition('. ')[0]}. "

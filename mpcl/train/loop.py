@@ -21,7 +21,7 @@ from mpcl.train.errors import JobError
 from mpcl.train.evaluate import evaluate
 from mpcl.train.export import export_model
 from mpcl.train.layout import describe
-from mpcl.train.loss import build_loss, label_columns
+from mpcl.train.loss import build_loss, labels
 from mpcl.train.manifest import Manifest, check_data
 from mpcl.train.metrics import Metrics, read_metrics
 from mpcl.train.model import Model, to_device
@@ -43,8 +43,8 @@ def train(config: Config) -> int:
 
 class Job:
     def __init__(self, config: Config, device: torch.device, cleanup: ExitStack) -> None:
-        self.say(describe(config))
-        self.say(f"device   {_describe_device(device)}")
+        _say(describe(config))
+        _say(f"device   {_describe_device(device)}")
         output = Path(config.output)
         with together():
             refuse_inputs_in_output(config)
@@ -65,11 +65,11 @@ class Job:
             if saved and self.digest:
                 check_data(saved, self.digest, config)
         if self.data.size is not None:
-            self.say(f"data     {self.data.size:,} training records")
+            _say(f"data     {self.data.size:,} training records")
         for setting, share in shares_cut.items():
             if share:
                 length = getattr(config.data, setting)
-                self.say(f"cut      {share:.1%} of the texts checked, at data.{setting}={length}")
+                _say(f"cut      {share:.1%} of the texts checked, at data.{setting}={length}")
         self.engine = cleanup.enter_context(open_engine(config, self.loss, device))
         self.batches: TrainingBatches | None = None
         if dist.get_rank() < config.engine.replicas:  # only the first stage reads data
@@ -84,17 +84,17 @@ class Job:
 
         # Another layout cannot restore the generators, and must not repeat step 1's dropout.
         torch.manual_seed((config.seed + self.done) * config.engine.ranks + dist.get_rank())
-        self.checkpoints = Checkpoints(config, self.engine, device, self.loss, self.batches)
+        self.checkpoints = Checkpoints(self.engine, self.batches)
         if saved:
             self.checkpoints.resume(saved)
-            self.say(f"resuming from {saved.folder}")
+            _say(f"resuming from {saved.folder}")
         if self.done == config.steps:
-            self.say(f"already finished at step {self.done}; raise steps to train on")
+            _say(f"already finished at step {self.done}; raise steps to train on")
         self.metrics: Metrics | None = None
         with together():
             if dist.get_rank() == 0:
                 if not saved and (earlier := set_results_aside(output)):
-                    self.say(f"moved the results of an earlier job to {earlier}")
+                    _say(f"moved the results of an earlier job to {earlier}")
                 metrics = Metrics(output, self.done, config.steps)
                 self.metrics = cleanup.enter_context(closing(metrics))
 
@@ -121,7 +121,7 @@ class Job:
                     with together():
                         if self.metrics:
                             self.metrics.close()
-                    self.say(f"stopped on request after saving step {step}; run again to resume")
+                    _say(f"stopped on request after saving step {step}; run again to resume")
                     return STOPPED
             self.finish()
         return 0
@@ -139,10 +139,11 @@ class Job:
         with together():
             batch = next(self.batches) if self.batches else {}
         if self.config.engine.stages > 1:
-            columns = {key: x.tolist() for key, x in label_columns(self.config, batch).items()}
-            columns = gather_objects(resolve(self.engine.pipeline_group), columns)[0]
-            rows = {"rows": torch.arange(self.config.local_rows)}  # SwAV has no labels to split
-            batch = batch or rows | {key: torch.tensor(x) for key, x in columns.items()}
+            mine = {key: x.tolist() for key, x in labels(self.config, batch).items()}
+            first = gather_objects(resolve(self.engine.pipeline_group), mine)[0]
+            rows = torch.arange(self.config.local_rows)  # SwAV has no labels to split
+            columns = {key: torch.tensor(x).view(len(rows), -1) for key, x in first.items()}
+            batch = batch or columns | {"rows": rows}
         return to_device(batch, self.device)
 
     def step(self, step: int) -> bool:
@@ -205,7 +206,7 @@ class Job:
                 self.metrics.close()
                 weights = export_model(model, self.tokenizer, self.config)
                 picture = draw_report(model, self.data, self.config, self.device)
-                self.say(f"weights  {weights}\nmetrics  {self.metrics.path}\npicture  {picture}")
+                _say(f"weights  {weights}\nmetrics  {self.metrics.path}\npicture  {picture}")
 
     def gather_model(self) -> Model:
         model, weights = self.whole_model.to(self.device), self.engine.weights()
@@ -214,9 +215,10 @@ class Job:
             all_sum(stages, whole.copy_(weights[name]) if name in weights else whole.zero_())
         return model
 
-    def say(self, text: str) -> None:
-        if dist.get_rank() == 0:
-            print(text, flush=True)
+
+def _say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
 
 
 def _settled(config: Config, saved: Manifest | None) -> Config:
@@ -227,8 +229,7 @@ def _settled(config: Config, saved: Manifest | None) -> Config:
         config.model.pooling = pooling
     if saved and saved.format == 1 and config.engine.distributed_optimizer:
         config.engine.distributed_optimizer = False
-        if dist.get_rank() == 0:
-            print("engine.distributed_optimizer is off in this run: format 1 holds a plain one")
+        _say("engine.distributed_optimizer is off in this run: format 1 holds a plain one")
     return config
 
 

@@ -43,9 +43,6 @@ def build_loss(config: Config) -> Any:
         raise JobError(f"loss.options: {error}") from None
 
 
-def labels(config: Config, microbatch: Batch) -> dict[str, Tensor]:
-    return {key: x.flatten() for key, x in label_columns(config, microbatch).items()}
-
-
-def label_columns(config: Config, batch: Batch) -> dict[str, Tensor]:
-    return {key: x for key, x in batch.items() if key.endswith(LABELS) and config.task != "swav"}
+def labels(config: Config, batch: Batch) -> dict[str, Tensor]:
+    keys = [] if config.task == "swav" else [key for key in batch if key.endswith(LABELS)]
+    return {key: batch[key].flatten() for key in keys}

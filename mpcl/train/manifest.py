@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import torch.distributed as dist
 
@@ -74,7 +74,7 @@ def read_manifest(folder: Path, config: Config) -> Manifest:
         _check_settings(manifest, config)
         for name in _own_share(sorted(stored["files"])):
             _check_file(folder / name, stored["files"][name])
-    except (OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, TypeError, BadZipFile) as error:
         raise damaged(folder, error) from None
     return manifest
 
@@ -100,11 +100,8 @@ def _check_file(path: Path, stored: int | dict[str, Any]) -> None:
         raise ValueError(f"{path.name} has {found} bytes, not {size}")
     if isinstance(stored, dict):
         is_whole = _digest(path) == stored["sha256"]
-    elif path.suffix == ".pt" and (is_whole := zipfile.is_zipfile(path)):
-        with zipfile.ZipFile(path) as archive:
-            is_whole = archive.testzip() is None
     else:
-        is_whole = path.suffix != ".pt"
+        is_whole = path.suffix != ".pt" or (is_zipfile(path) and not ZipFile(path).testzip())
     if not is_whole:
         raise ValueError(f"{path.name} is damaged: its content has changed since the save")
 

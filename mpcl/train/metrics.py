@@ -1,10 +1,12 @@
 """Rank 0's record of a job: a progress bar, JSON lines and TensorBoard events."""
 
 import json
+from collections import deque
 from pathlib import Path
+from statistics import fmean
 
 from torch.utils.tensorboard import SummaryWriter
-from tqdm.std import EMA, tqdm
+from tqdm import tqdm
 
 from mpcl.train.errors import writing
 
@@ -19,12 +21,13 @@ class Metrics:
         self.bar = tqdm(
             total=steps, initial=done, unit="step", mininterval=1, disable=done == steps
         )
-        self.averages = {"loss": EMA(0.1), "rows_per_second": EMA(0.1)}
+        self.recent: deque[dict[str, float]] = deque(maxlen=20)
 
     def log_step(self, step: int, figures: dict[str, float]) -> None:
         self._write(step, "train", figures)
-        averages = {name: f"{add(figures[name]):.4g}" for name, add in self.averages.items()}
-        self.bar.set_postfix(averages, refresh=False)
+        self.recent.append(figures)
+        means = {key: fmean(x[key] for x in self.recent) for key in ("loss", "rows_per_second")}
+        self.bar.set_postfix({key: f"{x:.4g}" for key, x in means.items()}, refresh=False)
         self.bar.update()
 
     def log_evaluation(self, step: int, scores: dict[str, float]) -> None:

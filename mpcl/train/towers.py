@@ -43,9 +43,8 @@ class PatchStem(nn.Module):
         side = pixels.shape[-1] // self.patch
         if side != positions.shape[-1]:
             positions = F.interpolate(positions, size=side, mode="bilinear")
-        patches = pixels.reshape(-1, 3, side, self.patch, side, self.patch)
-        patches = patches.permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(1, 2)
-        return self.project(patches.to(positions.dtype) / 127.5 - 1) + positions.flatten(2).mT
+        patches = F.pixel_unshuffle(pixels.to(positions.dtype), self.patch).flatten(2).mT
+        return self.project(patches.contiguous() / 127.5 - 1) + positions.flatten(2).mT
 
 
 class TokenStem(nn.Module):

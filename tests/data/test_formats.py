@@ -204,7 +204,7 @@ BROKEN = [
     ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
     ("a.json", json.dumps([QUERY], indent=1), "For an array, run: jq"),
     ("a.jsonl", GOOD + '{"question": "a"}', ":3: expected the key 'query' or 'anchor'"),
-    ("a.jsonl", '{"query": "a", "positive_document_ids": [1]}', ":1: Tevatron's ids point"),
+    ("a.jsonl", '{"query": "a", "positive_document_ids": [1]}', "Ids into a corpus file"),
     ("a.jsonl", '{"query": "a", "query": "b", "pos": "c"}', ":1: the key 'query' appears twice"),
     ("a.jsonl", json.dumps(QUERY | {"pos": []}), ":1: 'pos' is empty"),
     ("a.jsonl", json.dumps(QUERY | {"pos": ["a", ""]}), ":1: a passage of 'pos' has no text"),

@@ -3,7 +3,7 @@
 from mpcl.extras import needs_extra
 
 with needs_extra("train"):
-    from mpcl.train.data.config import Crop, DataConfig
+    from mpcl.train.data.config import DataConfig
     from mpcl.train.data.dataset import Dataset
     from mpcl.train.data.records import DataError
     from mpcl.train.data.stream import TrainingBatches
@@ -12,7 +12,6 @@ with needs_extra("train"):
 
 __all__ = [
     "Batch",
-    "Crop",
     "DataConfig",
     "DataError",
     "Dataset",

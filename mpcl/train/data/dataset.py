@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from mpcl.train.data.config import DataConfig
-from mpcl.train.data.order import IndexedOrder, Order, Samples, ShardOrder
+from mpcl.train.data.order import IndexedOrder, Samples, ShardOrder
 from mpcl.train.data.records import DataError, Indexed, Picture, Record, UnreadableError
 from mpcl.train.data.sources import Source, open_source
 from mpcl.train.data.stream import TrainingBatches, prefetch
@@ -81,13 +81,9 @@ class Dataset:
         self, *, rows: int, rank: int, world_size: int, seed: int, pin_memory: bool = False
     ) -> TrainingBatches:
         """Endless batches of `rows` rows for one of `world_size` data-parallel ranks."""
-        source, common = self._sources["train"], (self._recipe, rows, rank, world_size, seed)
-        order: Order = (
-            IndexedOrder(*common, source)
-            if isinstance(source, Indexed)
-            else ShardOrder(*common, source)
-        )
-        return TrainingBatches(order, pin_memory)
+        source = self._sources["train"]
+        kind = IndexedOrder if isinstance(source, Indexed) else ShardOrder
+        return TrainingBatches(kind(self._recipe, rows, rank, world_size, seed, source), pin_memory)
 
     def samples(self, count: int, seed: int, split: Literal["train", "eval"] = "train") -> Samples:
         """`count` rows of shuffled epochs, for a loader that takes them by index, as Megatron's."""

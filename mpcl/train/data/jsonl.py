@@ -57,16 +57,11 @@ def _query(fields: Any, needs_negatives: bool, needs_scores: bool) -> Row:
         raise ValueError(f"expected an object, but found {_brief(fields)}. {_ONE_A_LINE}")
     query_key = "anchor" if "query" not in fields and "anchor" in fields else "query"
     keys = [key for key in _PASSAGE_KEYS if key in fields]
-    if not keys and "positive_document_ids" in fields:
-        raise ValueError(
-            "Tevatron's ids point into a corpus file, which is not read. Put the passages "
-            "themselves under 'positive_passages' and 'negative_passages'."
-        )
     if query_key not in fields or not keys or keys[:2] == ["pos", "positive_passages"]:
         raise ValueError(
             "expected the key 'query' or 'anchor', and one of 'pos', 'positive_passages' and "
-            "'positive', but found "
-            + (", ".join(repr(key[:40]) for key in list(fields)[:12]) or "none")
+            f"'positive', but found {str(list(fields))[:300]}. Ids into a corpus file, as Tevatron "
+            "may have them, are not read: put the passages themselves under those keys."
         )
     keys = [keys[0], _PASSAGE_KEYS[keys[0]]]
     if keys[1] == "negative" and "negative" not in fields:

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -64,6 +65,7 @@ class Order(ABC):
     rank: int
     world_size: int
     seed: int
+    source: Any
 
     @property
     def workers(self) -> int:
@@ -102,7 +104,6 @@ def _nothing_readable(skipped: Skipped) -> DataError:
     return DataError(f"{location}: {cause}. None of the {len(skipped)} images tried can be used.")
 
 
-@dataclass
 class IndexedOrder(Order):
     """One shuffled epoch after another, cut into global batches whatever the layout.
 
@@ -172,7 +173,6 @@ class Samples:
         return [{key: rows[row] for key, rows in batch.items()} for row in range(len(places))]
 
 
-@dataclass
 class ShardOrder(Order):
     """Every worker of every rank is a lane that reads its own shards from front to back.
 

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import unicodedata
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,30 +52,18 @@ class Query:
 Record = Picture | Query
 
 
-class Indexed(ABC):
+class Indexed(Sequence[Record]):
     """A source whose records can be read in any order."""
 
     format: str
 
     @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def __getitem__(self, index: int) -> Record: ...
-
-    @abstractmethod
     def digest(self) -> str:
         """Changes with the records or their order, but not with a file's place or time."""
 
-    def __iter__(self) -> Iterator[Record]:
-        return (self[index] for index in range(len(self)))
-
 
 def digest_of(pieces: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def sampled_digest(paths: Sequence[Path]) -> str:
@@ -85,10 +73,8 @@ def sampled_digest(paths: Sequence[Path]) -> str:
     def sample(path: Path) -> bytes:
         with path.open("rb", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
-            starts = sorted({max(0, size - window) * third // 3 for third in range(4)})
-            return (
-                f"{size} {digest_of(os.pread(file.fileno(), window, x) for x in starts)}".encode()
-            )
+            at = sorted({max(0, size - window) * third // 3 for third in range(4)})
+            return f"{size} {digest_of(os.pread(file.fileno(), window, x) for x in at)}".encode()
 
     with ThreadPoolExecutor(16) as pool:  # On a network's disk, the time goes into waiting.
         return digest_of(pool.map(sample, paths))

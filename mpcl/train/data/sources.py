@@ -1,6 +1,7 @@
 """Finds the format of the data that a name stands for."""
 
 import contextlib
+import errno
 import glob
 import os
 import re
@@ -32,7 +33,9 @@ def open_source(
     try:
         source = _open(name, config, captions, negatives)
     except OSError as error:
-        raise DataError(f"{error.filename or name}: {error.strerror}") from None
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = ". Set TMPDIR to a folder with room for a copy of the data." * is_full
+        raise DataError(f"{error.filename or name}: {error.strerror}{remedy}") from None
     if next(iter(source), None) is None:
         raise DataError(f"{name}: found {source.format}, but no record")
     return source

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from mpcl.train.data.records import DataError, Indexed, Record
+from mpcl.train.data.records import Indexed, Record
 
-Row = tuple[Any, ...]  # a record's place in its file, and then its fields
+Row = tuple[Any, ...]
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -32,22 +32,20 @@ class Spool(Indexed):
         self.format = format if len(paths) == 1 else f"{format}, in {len(paths):,} files"
         self._paths, self._record = paths, record
         self._offsets, self._hash = array("q", [0]), hashlib.sha256()
-        try:
-            with tempfile.TemporaryFile() as file:
-                for part, path in enumerate(paths):
-                    for row in read(path):
-                        self._hash.update(encoded := _encode((part, *row)).encode())
-                        self._offsets.append(self._offsets[-1] + file.write(encoded))
-                self._descriptor = os.dup(file.fileno())
-        except OSError as error:
-            remedy = f"Set TMPDIR to a folder with more room than {tempfile.gettempdir()}."
-            raise DataError(f"cannot copy {paths[0]}: {error.strerror}. {remedy}") from None
+        with tempfile.TemporaryFile() as file:
+            for part, path in enumerate(paths):
+                for row in read(path):
+                    # A file's name has surrogates for the bytes that are not UTF-8.
+                    encoded = _encode((part, *row)).encode(errors="surrogatepass")
+                    self._offsets.append(self._offsets[-1] + file.write(encoded))
+                    self._hash.update(encoded)
+            self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def __getitem__(self, index: int) -> Record:
+    def __getitem__(self, index: int) -> Record:  # type: ignore[override]
         start, stop = self._offsets[index], self._offsets[index + 1]
         # Forked workers share the descriptor, so none may seek.
         part, *row = json.loads(os.pread(self._descriptor, stop - start, start))

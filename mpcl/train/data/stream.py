@@ -30,7 +30,9 @@ class _Work(IterableDataset):
         self.produce = produce
 
     def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
+        if worker := get_worker_info():
+            # Schedulers signal every process, and the rank needs its workers until it has saved.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         try:
             yield from self.produce(worker.id if worker else 0)
         except DataError as error:
@@ -51,8 +53,6 @@ def prefetch(
             pin_memory=pin_memory,
             # Forked workers share the index and need no pickled tokenizer.
             multiprocessing_context="fork" if workers else None,
-            # Schedulers signal every process, and the rank needs its workers until it has saved.
-            worker_init_fn=lambda _: signal.signal(signal.SIGTERM, signal.SIG_IGN),
             # Without its own generator the loader draws from the one that dropout uses.
             generator=torch.Generator(),
         )

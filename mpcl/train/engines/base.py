@@ -18,11 +18,13 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Engine(ABC):
     """Every rank calls each method together."""
 
-    config: Config
     model: Model  # this stage's part
     replica: int  # this rank's place among the data-parallel ranks
     pipeline_group: Any  # the ranks that hold one copy of the model, or None if this rank does
     adam: Any  # the innermost optimizer, which is torch's or apex's
+
+    def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
+        self.config, self.loss, self.device = config, loss, device
 
     @abstractmethod
     def step(self, microbatches: list[Batch], learning_rate: float) -> Tensor | None:

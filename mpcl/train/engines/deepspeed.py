@@ -39,7 +39,7 @@ class _DeepSpeedEngine(Engine):
     _is_linked = False
 
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
-        self.config, self.loss, self.device = config, loss, device
+        super().__init__(config, loss, device)
         # On the CPU, DeepSpeed would first spend a minute compiling a collective of its own.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist.get_backend())

@@ -55,12 +55,12 @@ class Stage(nn.Module):
 
 class MegatronEngine(Engine):
     def __init__(self, config: Config, loss: Any, device: torch.device) -> None:
+        super().__init__(config, loss, device)
         _refuse_unusable_apex(device)
         stages, adam = config.engine.stages, config.optimizer
         bf16 = config.engine.precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         parallel_state.initialize_model_parallel(pipeline_model_parallel_size=stages)
-        self.config, self.device = config, device
         self.stage = parallel_state.get_pipeline_model_parallel_rank()
         self.replica = parallel_state.get_data_parallel_rank()
         self.pipeline_group = parallel_state.get_pipeline_model_parallel_group()

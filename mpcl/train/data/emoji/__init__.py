@@ -34,5 +34,5 @@ class Emoji(Indexed):
     def digest(self) -> str:
         return digest_of(f"{x.name}\t{x.text}\n".encode() for x in self._pictures)
 
-    def __getitem__(self, index: int) -> Picture:
+    def __getitem__(self, index: int) -> Picture:  # type: ignore[override]
         return self._pictures[index]

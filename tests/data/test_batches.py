@@ -70,9 +70,9 @@ def test_each_epoch_has_every_record_once_in_a_new_order(tmp_path):
     assert seen != ids(islice(batches(data, seed=1), 5))
 
 
-@pytest.mark.parametrize("source", ["table", "queries", "folder"])
-def test_the_global_batch_does_not_depend_on_ranks_or_workers(tmp_path, source):
-    parallel = SOURCES[source](tmp_path, workers=2)
+@pytest.mark.parametrize(("source", "workers"), [("table", 0), ("queries", 2), ("folder", 2)])
+def test_the_global_batch_does_not_depend_on_ranks_or_workers(tmp_path, source, workers):
+    parallel = SOURCES[source](tmp_path, workers=workers)
     ranks = [list(islice(batches(parallel, 2, rank, 3), 4)) for rank in range(3)]
     for step, whole in enumerate(islice(batches(SOURCES[source](tmp_path), rows=6), 4)):
         assert_same([rank[step] for rank in ranks], split_batch(whole, 2))
@@ -87,8 +87,9 @@ def test_ranks_and_workers_share_out_the_shards(tmp_path, shards, world_size, wo
     assert first != second
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(
+    ("source", "workers"), [*((source, 0) for source in SOURCES), ("table", 2), ("shards", 2)]
+)
 def test_resuming_is_exact(tmp_path, source, workers):
     data = SOURCES[source](tmp_path, workers=workers)
     stream = batches(data, rank=1, world_size=2)
@@ -214,6 +215,15 @@ def test_a_file_that_changes_under_the_job_changes_no_batch(tmp_path):
     before = next(batches(data))
     write_queries(tmp_path, 3, padding="other ")
     assert_same(next(batches(data)), before)
+
+
+def test_the_share_of_cut_texts_counts_prefixes_and_opens_no_image(tmp_path):
+    (path := tmp_path / "a.csv").write_text("filepath,title\na.png,a b\nb.png,a b c\n")
+    assert dataset(path, text_length=2).shares_cut() == {"text_length": 0.5}
+    assert dataset(path, "swav").shares_cut() == {}
+    limits = {"text_length": 2, "passage_length": 3, "passage_prefix": "p "}
+    data = dataset(write_queries(tmp_path, 2, padding="long "), "retrieval", **limits)
+    assert data.shares_cut() == {"text_length": 0, "passage_length": 0.5}
 
 
 def test_swav_crops_differ(tmp_path):

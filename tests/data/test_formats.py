@@ -291,6 +291,11 @@ def test_folder_of_images(run, tmp_path):
     ]
 
 
+def test_an_image_whose_name_is_not_utf_8(tmp_path):
+    (tmp_path / os.fsdecode(b"caf\xe9.png")).write_bytes(noise_png(0))
+    assert len(next(batches(dataset(tmp_path, "swav", max_unreadable=0)))["image_ids"]) == 4
+
+
 def test_a_folder_of_both_shards_and_images_is_refused(run, tmp_path):
     write_shards(tmp_path, shards=1, samples=2)
     (tmp_path / "cat").mkdir()

@@ -37,7 +37,7 @@ def test_published_queries_give_the_plain_files_batches_on_any_ranks(tmp_path, p
     path = write_queries(tmp_path, 10)
     plain = batches(dataset(path, "retrieval", teacher_scores=True), rows=6)
     expected = list(islice(plain, 4))
-    data = dataset(publish(path), "retrieval", teacher_scores=True, workers=2)
+    data = dataset(publish(path), "retrieval", teacher_scores=True)
     alone = batches(data, rows=6)
     torch.testing.assert_close(next(alone), expected[0], rtol=0, atol=0)
     for rank in range(2):

@@ -3,6 +3,8 @@
 import itertools
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from random import Random
 from typing import Literal
 
 import torch
@@ -12,10 +14,12 @@ from mpcl.train.data.order import IndexedOrder, Samples, ShardOrder
 from mpcl.train.data.records import DataError, Indexed, Picture, Record, UnreadableError
 from mpcl.train.data.sources import Source, open_source
 from mpcl.train.data.stream import TrainingBatches, prefetch
-from mpcl.train.data.tasks import RECIPES, Batch, Example, Task
+from mpcl.train.data.tasks import RECIPES, Batch, Example, SwAV, Task
 from mpcl.train.data.tokens import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_LIMITS = {"text": "text_length", "query": "text_length", "passage": "passage_length"}
 
 
 class Dataset:
@@ -66,16 +70,19 @@ class Dataset:
 
     def shares_cut(self, records: int = 500) -> dict[str, float]:
         """For each length setting, the share of a sample of the training texts that it cuts."""
-        texts: dict[str, list[str]] = {}
+        if isinstance(self._recipe, SwAV):
+            return {}
+        # Given room for one more token, only a text that was cut fills its row.
+        longer = {key: getattr(self._config, key) + 1 for key in _LIMITS.values()}
+        config = self._config.model_copy(update=longer | {"image_size": 1})
+        recipe, random, examples = replace(self._recipe, config=config), Random(0), []
         for record in _spread(self._sources["train"], records):
-            for setting, found in self._recipe.limited_texts(record).items():
-                texts.setdefault(setting, []).extend(found)
-        shares = {}
-        for setting, sample in texts.items():
-            assert self._recipe.tokenizer is not None
-            _, mask = self._recipe.tokenizer(sample, getattr(self._config, setting) + 1)
-            shares[setting] = mask.all(1).double().mean().item()
-        return shares
+            if isinstance(record, Picture):  # Only the caption matters, so no image is opened.
+                record = replace(recipe.blank, text=record.text or "")
+            examples.append(recipe.example(record, random))
+        batch = recipe.collate(examples, training=True)
+        masks = ((key, batch.get(f"{prefix}_mask")) for prefix, key in _LIMITS.items())
+        return {key: mask.all(-1).double().mean().item() for key, mask in masks if mask is not None}
 
     def training_batches(
         self, *, rows: int, rank: int, world_size: int, seed: int, pin_memory: bool = False

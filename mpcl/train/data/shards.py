@@ -68,13 +68,9 @@ def _members(path: Path) -> Iterator[_File]:
             name = member.name.rpartition("/")[2]
             suffix = name.rpartition(".")[2].lower()
             used = suffix in (*SUFFIXES, "txt", "json", "cls") and not name.startswith((".", "__"))
-            if member.isfile() and used and "." in name:
+            if member.isfile() and used and "." in name and (file := tar.extractfile(member)):
                 if member.size > MAX_IMAGE_BYTES:
-                    raise ValueError(
-                        f"{member.name} is over the limit of {MAX_IMAGE_BYTES:,} bytes"
-                    )
-                file = tar.extractfile(member)
-                assert file is not None
+                    raise ValueError(f"{name} is over the limit of {MAX_IMAGE_BYTES:,} bytes")
                 field = name.partition(".")[2]
                 yield _File(member.name.removesuffix(f".{field}"), field.lower(), file.read())
 
@@ -98,16 +94,8 @@ def _picture(path: Path, key: str, files: list[_File]) -> Picture:
     text = only("json", _caption) if "json" in fields and "txt" not in fields else None
     if text is None:
         text = only("txt", _decoded) if find("txt") else only("json", _caption)
-    image = images[0] if images else None
-    name = f"{key}.{image.field}" if image else key
-    return Picture(
-        f"{path}:{name}",
-        name,
-        text,
-        only("cls", _decoded),
-        content=image.content if image else b"",
-        flaw=flaw,
-    )
+    name, content = (f"{key}.{images[0].field}", images[0].content) if images else (key, b"")
+    return Picture(f"{path}:{name}", name, text, only("cls", _decoded), content=content, flaw=flaw)
 
 
 def _decoded(content: bytes) -> str | None:

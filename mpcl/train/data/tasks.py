@@ -55,10 +55,6 @@ class Recipe(ABC):
     def row_bytes(self) -> int:
         return sum(x.nbytes for x in tree_leaves(self.blank_row()))
 
-    def limited_texts(self, record: Record) -> dict[str, list[str]]:
-        """The record's texts as they are tokenized, under the setting that limits their length."""
-        return {}
-
     def _texts(self, tower: str, texts: list[str], length: int, prefix: str = "") -> Batch:
         assert self.tokenizer is not None
         tokens, mask = self.tokenizer([prefix + text for text in texts], length)
@@ -87,9 +83,6 @@ class ImageText(Recipe):
         else:
             image = images.random_crop(image, size, (share, 1), random)
         return {"image_pixels": _pixels(image), "image_ids": image_id, "captions": record.text}
-
-    def limited_texts(self, record: Record) -> dict[str, list[str]]:
-        return {"text_length": [record.text or ""]}
 
     def collate(self, examples: list[Example], training: bool) -> Batch:
         batch = default_collate(examples)
@@ -128,36 +121,24 @@ class Retrieval(Recipe):
 
     def example(self, record: Record, random: Random | None) -> Example:
         assert isinstance(record, Query)
+        # The id covers the prompt too: under another, a text is another query.
+        query = (self.config.query_prefix if record.prompt is None else record.prompt) + record.text
         if random is None:
             # Recall counts a repeated passage once, so the positive can fill the empty places.
             run = 1 + self.config.hard_negatives
             passages = [record.positives[0], *record.negatives, *record.positives[:1] * run]
-            return {"query": self._prompted(record), "passages": passages[:run]}
+            return {"query": query, "passages": passages[:run]}
         positive = random.randrange(len(record.positives))
         order = list(range(len(record.negatives)))
         random.shuffle(order)
         # Shapes are fixed, so a query with too few negatives repeats them.
         negatives = [order[i % len(order)] for i in range(self.config.hard_negatives)]
-        example: Example = {
-            "query": self._prompted(record),
-            "passages": [record.positives[positive], *(record.negatives[i] for i in negatives)],
-        }
+        passages = [record.positives[positive], *(record.negatives[i] for i in negatives)]
+        example: Example = {"query": query, "passages": passages}
         if self.config.teacher_scores:
             good, bad = record.positive_scores or [], record.negative_scores or []
             example["scores"] = [good[positive], *(bad[i] for i in negatives)]
         return example
-
-    def _prompted(self, query: Query) -> str:
-        """Also what the id is made from: under another prompt, a text is another query."""
-        return (self.config.query_prefix if query.prompt is None else query.prompt) + query.text
-
-    def limited_texts(self, record: Record) -> dict[str, list[str]]:
-        assert isinstance(record, Query)
-        passages = [record.positives[0], *record.negatives[: self.config.hard_negatives]]
-        return {
-            "text_length": [self._prompted(record)],
-            "passage_length": [self.config.passage_prefix + text for text in passages],
-        }
 
     def collate(self, examples: list[Example], training: bool) -> Batch:
         config, queries = self.config, [example["query"] for example in examples]

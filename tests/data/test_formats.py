@@ -308,9 +308,9 @@ def test_a_folder_of_both_shards_and_images_is_refused(run, tmp_path):
 
 
 def test_summary_in_an_ascii_locale(tmp_path):
-    (tmp_path / "a.csv").write_bytes((CSV * 2).encode())
+    (tmp_path / "é.csv").write_bytes((CSV * 2).encode())
     output = subprocess.check_output(
-        [sys.executable, "-m", "mpcl", "data", tmp_path / "a.csv"],
+        [sys.executable, "-m", "mpcl", "data", tmp_path / "é.csv"],
         env=os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
     )
     format, count, *records = output.decode().splitlines()

@@ -67,7 +67,8 @@ def _open(name: str, config: DataConfig, captions: bool, negatives: bool) -> Sou
         return ParquetPictures(paths, config, captions)
     if not (paths := [path for path in paths if _first_character(path, config)]):
         raise DataError(f"{name}: the file is empty")
-    kind, encoding = _kind(path), open_text(paths[0], config.encoding).encoding
+    with open_text(paths[0], config.encoding) as file:
+        kind, encoding = _kind(path), file.encoding
     is_object = kind != ".csv" and _first_character(paths[0], config) == "{"
     if is_object or kind in (".jsonl", ".json"):
         return Spool(f"JSON lines of queries and passages ({encoding})", paths, queries, query_at)

@@ -13,7 +13,8 @@ MAX_LINE = 2**24  # characters
 
 
 def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
-    stream = io.BufferedReader(pyarrow.input_stream(path))
+    packing = "gzip" if path.suffix.lower() == ".gz" else None
+    stream = io.BufferedReader(pyarrow.input_stream(path.open("rb"), packing))
     encoding = encoding or json.detect_encoding(stream.peek())
     return io.TextIOWrapper(stream, encoding, "surrogateescape")
 

@@ -149,6 +149,19 @@ def find_latest(config: Config) -> Manifest | None:
     return saved
 
 
+def check_data(saved: Manifest, digest: str, count: int, config: Config) -> None:
+    """The consent names the new data, so that one left in a config covers no later change."""
+    has_changed = saved.data != digest
+    if saved.data is None:  # Without a digest, only the count of records or shards can tell.
+        has_changed = _rank_state(saved, 0)["data"].get("size", count) != count
+    if has_changed and config.accept_data != digest[:12]:
+        raise JobError(
+            f"data.train ({config.data.train}) has changed since {saved.folder} was saved, so the "
+            "job would repeat or miss records. Restore the data, set output to a new folder or, "
+            f"if the change is meant, add accept_data={digest[:12]}"
+        )
+
+
 def write_tensors(state: object, path: Path) -> None:
     with writing(path, RuntimeError):
         torch.save(state, path)
@@ -162,7 +175,10 @@ def flush_to_disk(*paths: Path) -> None:
 
 
 def _rank_state(saved: Manifest, rank: int) -> dict[str, Any]:
-    return torch.load(saved.folder / f"rank-{rank}.pt", "cpu", weights_only=True)
+    try:
+        return torch.load(saved.folder / f"rank-{rank}.pt", "cpu", weights_only=True)
+    except _UNREADABLE as error:
+        raise damaged(saved.folder, error) from error
 
 
 def _complete(root: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from mpcl.comm import all_sum, gather_objects, resolve
 from mpcl.train import apex
-from mpcl.train.checkpoint import Checkpoints, find_latest
+from mpcl.train.checkpoint import Checkpoints, check_data, find_latest
 from mpcl.train.config import Config
 from mpcl.train.data import Batch, Dataset, TrainingBatches, split_batch
 from mpcl.train.engines import open_engine
@@ -22,7 +22,7 @@ from mpcl.train.evaluate import evaluate
 from mpcl.train.export import export_model
 from mpcl.train.layout import describe
 from mpcl.train.loss import build_loss, labels
-from mpcl.train.manifest import Manifest, check_data
+from mpcl.train.manifest import Manifest
 from mpcl.train.metrics import Metrics, read_metrics
 from mpcl.train.model import Model, to_device
 from mpcl.train.output import lock, refuse_inputs_in_output, set_results_aside
@@ -63,7 +63,7 @@ class Job:
             needs_digest = dist.get_rank() == 0 and (saved or config.save_every)
             self.digest = self.data.digest() if needs_digest else None
             if saved and self.digest:
-                check_data(saved, self.digest, config)
+                check_data(saved, self.digest, self.data.count, config)
         if self.data.size is not None:
             _say(f"data     {self.data.size:,} training records")
         for setting, share in shares_cut.items():

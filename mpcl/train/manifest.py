@@ -79,16 +79,6 @@ def read_manifest(folder: Path, config: Config) -> Manifest:
     return manifest
 
 
-def check_data(saved: Manifest, digest: str, config: Config) -> None:
-    """The consent names the new data, so that one left in a config covers no later change."""
-    if saved.data not in (None, digest) and config.accept_data != digest[:12]:
-        raise JobError(
-            f"data.train ({config.data.train}) has changed since {saved.folder} was saved, so the "
-            "job would repeat or miss records. Restore the data, set output to a new folder or, "
-            f"if the change is meant, add accept_data={digest[:12]}"
-        )
-
-
 def damaged(folder: Path, error: BaseException) -> JobError:
     return JobError(f"cannot load {folder}: {error}. Move it away to resume from the one before")
 

@@ -21,6 +21,7 @@ from mpcl.train.config_file import load_config
 from mpcl.train.export import load_model
 from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
+from tests.data.files import write_shards
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.train.jobs import (
@@ -219,15 +220,21 @@ def at_step_4(finished, tmp_path):
     return tmp_path
 
 
+def replace_state(folder, state, without=()):
+    """Gives rank 0 this state, and the checkpoint a manifest that agrees."""
+    torch.save(state, path := folder / "rank-0.pt")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    for key in ("sha256", *without):
+        del manifest[key]
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    manifest["files"][path.name] = {"size": path.stat().st_size, "sha256": digest}
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
 @pytest.mark.parametrize("part", ["random", "loss", "data"])
 def test_the_weights_depend_on_each_stored_part(finished, at_step_4, part):
     now, earlier = (at_step_4 / f"checkpoints/step-0000000{step}/rank-0.pt" for step in (4, 2))
-    torch.save(torch.load(now) | {part: torch.load(earlier)[part]}, now)
-    manifest = json.loads((now.parent / "manifest.json").read_text())
-    digest = hashlib.sha256(now.read_bytes()).hexdigest()
-    del manifest["sha256"]
-    manifest["files"]["rank-0.pt"] = {"size": now.stat().st_size, "sha256": digest}
-    (now.parent / "manifest.json").write_text(json.dumps(manifest))
+    replace_state(now.parent, torch.load(now) | {part: torch.load(earlier)[part]})
     train(at_step_4, *ALONE)
     assert exported(at_step_4) != exported(finished)
 
@@ -303,6 +310,31 @@ def test_changed_data_is_refused_until_it_is_accepted(tmp_path):
     path.write_text("".join(lines[1:] + lines[2:3]))
     assert "has changed since" in refusals(tmp_path, *job, consent)[0]
     assert len(losses(tmp_path)) == 3
+
+
+@pytest.mark.parametrize("loss", ["retrieval", "clip"])
+def test_without_a_digest_another_count_is_refused_until_it_is_accepted(tmp_path, loss):
+    def write(count):
+        if loss == "clip":
+            return write_shards(tmp_path, shards=count, samples=4) / "*.tar"
+        return write_queries(tmp_path / "queries.jsonl", count)
+
+    output = tmp_path / "output"
+    job = ["engine.name=zero", "engine.ranks=2", f"loss.name={loss}", f"data.train={write(4)}"]
+    job += ["save_every=1", "batch.microbatch=8"]
+    train(output, *job, "steps=1")
+    # Version 0.1.0 stored the count with the place in the data, and no digest.
+    folder = output / "checkpoints/step-00000001"
+    state = torch.load(folder / "rank-0.pt")
+    state["data"]["size"] = 4
+    replace_state(folder, state, without=["data"])
+    assert "resuming from" in train(output, *job, "steps=1")
+
+    write(5)
+    messages = refusals(output, *job)
+    assert all(f"has changed since {folder} was saved" in message for message in messages)
+    assert "resuming from" in train(output, *job, messages[0].split()[-1], "steps=2")
+    assert len(losses(output)) == 2
 
 
 def test_a_full_disk_on_one_rank_stops_all_and_spares_the_last_checkpoint(tmp_path):

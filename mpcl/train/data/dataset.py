@@ -31,6 +31,8 @@ class Dataset:
         self._config = config
         self._recipe = RECIPES[task](config, tokenizer)
         self._sources = {"train": self._open(config.train, task, config)}
+        train = self._sources["train"]
+        self.count = len(train) if isinstance(train, Indexed) else train.count  # records, or shards
         if evaluation := config.eval or ("emoji:eval" if config.train == "emoji" else None):
             unneeded = {"hard_negatives": 0, "teacher_scores": False}
             self._sources["eval"] = self._open(evaluation, task, config.model_copy(update=unneeded))
@@ -61,8 +63,7 @@ class Dataset:
     @property
     def size(self) -> int | None:
         """The number of training records; None for shards, which would have to be read."""
-        source = self._sources["train"]
-        return len(source) if isinstance(source, Indexed) else None
+        return self.count if isinstance(self._sources["train"], Indexed) else None
 
     def digest(self) -> str:
         """Of the training data's content and order. It reads files, so ask once, on one rank."""

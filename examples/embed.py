@@ -31,8 +31,7 @@ from mpcl.integrations.megatron import embed_dataset
 from mpcl.train.data import DataConfig, DataError, images
 from mpcl.train.data.records import Indexed, Picture, UnreadableError
 from mpcl.train.data.sources import open_source
-from mpcl.train.data.spool import Spool
-from mpcl.train.data.text_file import read_lines
+from mpcl.train.data.text_file import TextFile
 
 # The groups of arguments that describe the model. Megatron's --use-checkpoint-args would miss some,
 # such as --norm-epsilon and --window-size, and give other features in silence.
@@ -93,8 +92,9 @@ class Lines:
     def __init__(self, path, prefix, length):
         if path.suffix.lower() in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
             raise DataError(f"{path}: give plain text, one text a line, in a file named .txt.")
-        self.file = Spool("text", [path], lambda x: read_lines(x, None), lambda x, n, line: line)
-        self.prefix, self.length = prefix, length
+        self.file, self.prefix, self.length = TextFile(path, None), prefix, length
+        for line in self.file.lines():
+            self.file.mark(line)
         if not len(self.file):
             raise DataError(f"{path}: the file is empty")
 
@@ -102,7 +102,7 @@ class Lines:
         return len(self.file)
 
     def __getitem__(self, index):
-        text = self.prefix + self.file[index].strip()
+        text = self.prefix + next(self.file.record(index)).text.strip()
         (tokens,), (mask,) = common.tokenize([text], self.length)
         return {"text_tokens": tokens, "text_mask": mask}
 

@@ -210,11 +210,12 @@ def test_swav_evaluation_needs_labels_on_both_sides(tmp_path):
             dataset(train, "swav", eval=str(held))
 
 
-def test_a_file_that_changes_under_the_job_changes_no_batch(tmp_path):
-    data = SOURCES["queries"](tmp_path)
-    before = next(batches(data))
-    write_queries(tmp_path, 3, padding="other ")
-    assert_same(next(batches(data)), before)
+@pytest.mark.parametrize(("source", "workers"), [("table", 0), ("queries", 2)])
+def test_a_file_that_changes_under_the_job_is_an_error(tmp_path, source, workers):
+    data = SOURCES[source](tmp_path, workers=workers)
+    {"table": write_table, "queries": write_queries}[source](tmp_path, 3)
+    with pytest.raises(DataError, match="has changed since the job opened it"):
+        next(batches(data))
 
 
 def test_the_share_of_cut_texts_counts_prefixes_and_opens_no_image(tmp_path):

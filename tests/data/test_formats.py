@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import lzma
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import webdataset
@@ -43,6 +45,34 @@ def test_encodings_and_line_ends_change_nothing(run, save):
     assert run("a.jsonl", save(line * 2)) == [QUERY | SCORES] * 2
     packed = save(TSV)  # in two members, as `cat` joins gzipped files
     assert run("a.tsv.gz", gzip.compress(packed[:9]) + gzip.compress(packed[9:])) == PAIRS
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_plain_utf_8_is_read_in_place(run, tmp_path, monkeypatch, mark, end):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    table = (mark + CSV.replace("NA", '"two\nlines"')).replace("\n", end)
+    pairs = [PAIRS[0], PAIRS[1] | {"title": "two\nlines"}, *PAIRS[2:]]
+    assert run("a.csv", table * 2) == run("a.csv", None, "encoding=UTF8") == pairs * 2
+    line = mark + json.dumps(QUERY, ensure_ascii=False) + end
+    assert run("1.jsonl", line * 2) + run("2.jsonl", line) == run("*.jsonl") == [QUERY] * 3
+    assert "No such file" in run("b.csv", table.encode("utf-16"))  # which does need a copy
+
+
+def test_a_folder_of_images_needs_no_temporary_file(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    (tmp_path / "a.png").touch()
+    assert run("") == [{"filepath": "a.png"}]
+
+
+def test_gzip_is_known_by_the_content_and_not_the_name(run):
+    assert run("a.tsv", gzip.compress(TSV.encode())) == run("a.tsv.gz", TSV) == PAIRS
+
+
+@pytest.mark.parametrize("named", ["cp1252", "utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("saved", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_overrules_the_setting(run, saved, named):
+    assert run("a.tsv", TSV.encode(saved), f"encoding={named}") == PAIRS
 
 
 @pytest.mark.parametrize(
@@ -110,10 +140,11 @@ def test_captions_of_several_lines(run, row, path):
         assert run("a.csv", text) == [{"filepath": path, "title": caption}] * 2
 
 
-def test_tables_with_other_headers_are_read_apart_but_not_joined(run):
+def test_joined_tables_are_read_by_their_own_headers(run):
     first, second = "filepath\ttitle\tw\na.jpg\tx\t1\n", "filepath\tw\ttitle\nb.jpg\t2\ty\n"
-    assert ":3: the header has changed" in run("a.tsv", first + second)
-    assert run("1.tsv", first) + run("2.tsv", second) == run("[12].tsv")
+    records = run("a.tsv", first + second + "title\tfilepath\nz\tc.jpg\n" + first)
+    assert ["".join(x.values()) for x in records] == ["a.jpgx", "b.jpgy", "c.jpgz", "a.jpgx"]
+    assert run("1.tsv", first) + run("2.tsv", second) == run("[12].tsv") == records[:2]
     assert len(run("a.tsv", "filepath\ttitle\tthumb.jpg\na.jpg\tx\tu\n" * 2)) == 2
 
 
@@ -121,7 +152,7 @@ def test_an_encoding_that_cannot_be_told_must_be_named(run):
     content = "编号\tfilepath\ttitle\n1\ta.jpg\tx\n".encode("utf-16-le")
     assert "set data.encoding" in run("a.tsv", content)
     assert run("a.tsv", content, "encoding=utf-16-le") == [{"filepath": "a.jpg", "title": "x"}]
-    assert run("a.tsv", TSV.encode("utf-8-sig"), "encoding=utf-8") == PAIRS
+    assert run("a.tsv", TSV.encode("utf-16-be"), "encoding=utf-16") == PAIRS
 
 
 def test_table_settings(run):
@@ -199,7 +230,7 @@ BROKEN = [
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-9], "damaged or cut short"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-8] + bytes(8), "incorrect data check"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode() + b"\xe9"), ":3: a NUL byte, or not valid utf-8"),
-    ("a.jsonl", gzip.compress(GOOD.encode()), "Unpack an archive"),
+    ("a.jsonl", lzma.compress(GOOD.encode()), "Unpack an archive"),
     ("a.parquet", "version of a Git LFS pointer", "cannot be read as Parquet"),
     ("a.jsonl", GOOD + GOOD[:20], ":3: not valid JSON at column"),
     ("a.json", json.dumps([QUERY], indent=1), "For an array, run: jq"),

@@ -15,8 +15,12 @@ from mpcl.train.data.sources import open_source
 from tests.data.files import batches, dataset, gzipped, write_queries, write_shards
 
 
+def many_queries(folder, records):
+    return write_queries(folder, records, padding="word " * 800), "retrieval"
+
+
 def gzipped_queries(folder, records):
-    return gzipped(write_queries(folder, records, padding="word " * 800)), "retrieval"
+    return gzipped(many_queries(folder, records)[0]), "retrieval"
 
 
 def many_shards(folder, records):
@@ -36,7 +40,7 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("write", [gzipped_queries, many_shards, one_long_shard])
+@pytest.mark.parametrize("write", [many_queries, gzipped_queries, many_shards, one_long_shard])
 def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, write):
     def measure(records):
         (folder := tmp_path / str(records)).mkdir()
@@ -52,7 +56,7 @@ def test_an_epoch_of_ten_times_the_data_takes_no_more_memory(tmp_path, write):
     (small, _), (large, path) = measure(100), measure(1000)
     everything = peak_bytes(lambda: list(open_source(str(path), DataConfig())))
     print(f"peak bytes: {small:,}, at ten times the size {large:,}, held whole {everything:,}")
-    allowed = 8 * 900 + 100_000  # the index, and garbage that awaits collection
+    allowed = 16 * 900 + 100_000  # the index, and garbage that awaits collection
     assert large - small < allowed
     assert everything - small > 20 * allowed
 

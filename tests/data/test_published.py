@@ -138,9 +138,9 @@ def test_a_file_beside_its_gzipped_copy_is_read_once(run, tmp_path):
 
 
 def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
-    path = write_queries(tmp_path, 2)
-    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: SIM115
-    with pytest.raises(DataError, match=r"jsonl: No space left on device\. Set TMPDIR"):
+    path = gzipped(write_queries(tmp_path, 2))
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda *x, **y: open("/dev/full", *x, **y))  # noqa: SIM115
+    with pytest.raises(DataError, match=r"jsonl\.gz: No space left on device\. Set TMPDIR"):
         dataset(path, "retrieval")
 
 

@@ -6,13 +6,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mpcl.train.data.images import SUFFIXES
-from mpcl.train.data.records import Picture, digest_of, sampled_digest
-from mpcl.train.data.spool import Spool
+from mpcl.train.data.records import Indexed, Picture, digest_of, sampled_digest
 
 
-class ImageFolder(Spool):
+class ImageFolder(Indexed):
+    format = "a folder of images"
+
     def __init__(self, path: Path) -> None:
-        super().__init__("a folder of images", [path], lambda x: zip(image_names(x)), _picture)
+        self._path = path
+        # One buffer, since a forked worker copies every page on which it touches a Python object.
+        self._names, self._offsets = bytearray(), array("q", [0])
+        for name in image_names(path):
+            self._names += os.fsencode(name)
+            self._offsets.append(len(self._names))
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Picture:  # type: ignore[override]
+        name = os.fsdecode(bytes(self._names[self._offsets[index] : self._offsets[index + 1]]))
+        label = name.partition("/")[0] if "/" in name else None
+        return Picture(str(self._path / name), name, label=label, folder=self._path)
 
     def digest(self) -> str:
         """Of every name and size, and of the content of about 256 images."""
@@ -20,12 +34,7 @@ class ImageFolder(Spool):
         sizes = array("q", (x.stat().st_size if x.is_file() else 0 for x in paths))
         some = [Path(self[i].location) for i in range(0, len(self), 1 + len(self) // 256)]
         sampled = sampled_digest([path for path in some if os.access(path, os.R_OK)])
-        return digest_of([super().digest().encode(), sizes.tobytes(), sampled.encode()])
-
-
-def _picture(folder: Path, name: str) -> Picture:
-    label = name.partition("/")[0] if "/" in name else None
-    return Picture(str(folder / name), name, label=label, folder=folder)
+        return digest_of([bytes(self._names), sizes.tobytes(), sampled.encode()])
 
 
 def image_names(

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from mpcl.train.data.records import DataError, Query
-from mpcl.train.data.spool import Row
+from mpcl.train.data.text_file import Line, TextFile
 
 USED_KEYS = ("query", "anchor", "prompt", "pos", "neg", "title", "text", "score")  # their starts
 _ONE_A_LINE = "Each line must hold one whole object. For an array, run: jq -c '.[]' FILE"
@@ -18,29 +17,31 @@ _PRINTED_LIST = re.compile(r"""\[\s*+(['"{].*['"}]\s*|[\d,\s]*)\]""", re.DOTALL)
 _PASSAGE_KEYS = {"pos": "neg", "positive_passages": "negative_passages", "positive": "negative"}
 
 
-def read_queries(
-    path: Path, lines: Iterable[tuple[int | str, str]], needs_negatives: bool, needs_scores: bool
-) -> Iterator[Row]:
-    """Every line is checked now, so that no job stops hours later."""
-    are_ids = set()
-    for place, line in lines:
-        if not (line := line.rstrip()):
-            continue
+class JsonLines:
+    """Every line is checked at the start, so that no job stops hours later."""
+
+    def __init__(self, file: TextFile, needs_negatives: bool, needs_scores: bool) -> None:
+        self.file, self._needs = file, (needs_negatives, needs_scores)
+        self.format = f"JSON lines of queries and passages ({file.encoding})"
+        are_ids = set()
+        for line in file.lines():
+            if line.text.strip():
+                query = self.parse(iter([line]))
+                are_ids.add("".join(query.positives + query.negatives).isdecimal())
+                file.mark(line)
+        if are_ids == {True}:
+            raise DataError(f"{file.path}: every passage is a whole number. Replace ids with text.")
+
+    def parse(self, lines: Iterator[Line]) -> Query:
+        number, _, text = next(lines)
         try:
-            row = _query(json.loads(line, object_pairs_hook=_object), needs_negatives, needs_scores)
+            fields = json.loads(text.rstrip(), object_pairs_hook=_object)
+            return _query(self.file.location(number), fields, *self._needs)
         except json.JSONDecodeError as error:
             cause = f"not valid JSON at column {error.colno} ({error.msg}). {_ONE_A_LINE}"
-            raise DataError(f"{path}:{place}: {cause}") from None
+            raise self.file.error(number, cause) from None
         except (ValueError, RecursionError) as error:
-            raise DataError(f"{path}:{place}: {error}") from None
-        are_ids.add("".join(row[1] + row[2]).isdecimal())
-        yield place, *row
-    if are_ids == {True}:
-        raise DataError(f"{path}: every passage is a whole number. Replace the ids with texts.")
-
-
-def query_at(path: Path, place: int | str, *fields: Any) -> Query:
-    return Query(f"{path}:{place}", *fields)
+            raise self.file.error(number, str(error)) from None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _query(fields: Any, needs_negatives: bool, needs_scores: bool) -> Row:
+def _query(location: str, fields: Any, needs_negatives: bool, needs_scores: bool) -> Query:
     if not isinstance(fields, dict):
         raise ValueError(f"expected an object, but found {_brief(fields)}. {_ONE_A_LINE}")
     query_key = "anchor" if "query" not in fields and "anchor" in fields else "query"
@@ -84,7 +85,7 @@ def _query(fields: Any, needs_negatives: bool, needs_scores: bool) -> Row:
         )
     # Other tools keep a chat under this key, which is no prefix.
     prompt = _text(fields["prompt"], "prompt") if isinstance(fields.get("prompt"), str) else None
-    return text, positives, negatives, good, bad, prompt
+    return Query(location, text, positives, negatives, good, bad, prompt)
 
 
 def _passages(

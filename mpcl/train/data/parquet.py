@@ -21,6 +21,7 @@ from mpcl.train.data.jsonl import USED_KEYS
 from mpcl.train.data.records import DataError, Picture
 from mpcl.train.data.shards import Shards
 from mpcl.train.data.table import plain
+from mpcl.train.data.text_file import TextFile, temporary_copy
 
 # What published sets call a column, tried if the setting has its default and no column has that.
 _USUAL_NAMES = {"filepath": ("image", "img", "jpg", "png"), "title": ("caption", "text", "txt")}
@@ -48,15 +49,23 @@ def has_queries(path: Path) -> bool:
     return bool(names & {"query", "anchor"}) and any(name.startswith("pos") for name in names)
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Each row of queries with its place, as a JSONL file would have it."""
+class ParquetLines(TextFile):
+    """Rows of queries, copied as a JSONL file would have them."""
+
+    encoding, unit = "from Parquet", "row "
+
+    def _open(self, named: str) -> int:
+        return temporary_copy(_json_lines(self.path))
+
+
+def _json_lines(path: Path) -> Iterator[str]:
     with _opened(path) as file:
         columns = [x for x in file.schema_arrow.names if x.strip().lower().startswith(USED_KEYS)]
         if twice := [name for name in columns if columns.count(name) > 1]:
             raise DataError(f"{path}: two columns are named {twice[0]!r}")
-        for number, row in enumerate(_rows(file, columns), start=1):
+        for row in _rows(file, columns):
             # Bytes and dates become a value that is refused wherever it is used.
-            yield f"row {number}", json.dumps(row, default=lambda value: [[type(value).__name__]])
+            yield json.dumps(row, ensure_ascii=False, default=lambda x: [[type(x).__name__]]) + "\n"
 
 
 class ParquetPictures(Shards):

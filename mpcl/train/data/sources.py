@@ -1,11 +1,12 @@
 """Finds the format of the data that a name stands for."""
 
+import bisect
 import contextlib
-import errno
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 from braceexpand import braceexpand
@@ -13,17 +14,34 @@ from braceexpand import braceexpand
 from mpcl.train.data.config import DataConfig
 from mpcl.train.data.emoji import Emoji
 from mpcl.train.data.folder import ImageFolder, image_names
-from mpcl.train.data.jsonl import query_at, read_queries
-from mpcl.train.data.parquet import ParquetPictures, has_queries, json_lines
-from mpcl.train.data.records import DataError, Indexed
+from mpcl.train.data.jsonl import JsonLines
+from mpcl.train.data.parquet import ParquetLines, ParquetPictures, has_queries
+from mpcl.train.data.records import DataError, Indexed, Record, digest_of
 from mpcl.train.data.shards import Shards, is_shard
-from mpcl.train.data.spool import Row, Spool
-from mpcl.train.data.table import Table, picture_at
-from mpcl.train.data.text_file import open_text, read_lines
+from mpcl.train.data.table import Table
+from mpcl.train.data.text_file import TextFile
 
 Source = Indexed | Shards
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|dev|eval|val)(?:id|idation|uation|ing)?(?![a-z])")
+
+
+class TextRecords(Indexed):
+    """The records of tables or of files of queries, one file after the other."""
+
+    def __init__(self, parts: Sequence[Table | JsonLines]) -> None:
+        self.format = parts[0].format + f", in {len(parts):,} files" * (len(parts) > 1)
+        self._parts, self._starts = parts, [0, *itertools.accumulate(len(x.file) for x in parts)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Record:  # type: ignore[override]
+        part = self._parts[at := bisect.bisect(self._starts, index) - 1]
+        return part.parse(part.file.record(index - self._starts[at]))
+
+    def digest(self) -> str:
+        return digest_of(part.file.hash.digest() for part in self._parts)
 
 
 def open_source(
@@ -33,9 +51,7 @@ def open_source(
     try:
         source = _open(name, config, captions, negatives)
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = ". Set TMPDIR to a folder with room for a copy of the data." * is_full
-        raise DataError(f"{error.filename or name}: {error.strerror}{remedy}") from None
+        raise DataError(f"{error.filename or name}: {error.strerror}") from None
     if next(iter(source), None) is None:
         raise DataError(f"{name}: found {source.format}, but no record")
     return source
@@ -55,29 +71,19 @@ def _open(name: str, config: DataConfig, captions: bool, negatives: bool) -> Sou
             raise DataError(f"{name}: {paths[0]} and {path} differ in format. Give one format.")
     if is_shard(path):
         return Shards(paths)
-    is_parquet = _kind(path) == ".parquet"
-
-    def queries(path: Path) -> Iterator[Row]:
-        lines = json_lines(path) if is_parquet else read_lines(path, config.encoding)
-        return read_queries(path, lines, negatives, config.teacher_scores)
-
-    if is_parquet and has_queries(paths[0]):
-        return Spool("Parquet rows of queries and passages", paths, queries, query_at)
-    if is_parquet:
+    kind = _kind(path)
+    if kind == ".parquet" and not has_queries(paths[0]):
         return ParquetPictures(paths, config, captions)
-    if not (paths := [path for path in paths if _first_character(path, config)]):
+    files = [(ParquetLines if kind == ".parquet" else TextFile)(x, config.encoding) for x in paths]
+    if not (files := list(filter(_first_character, files))):
         raise DataError(f"{name}: the file is empty")
-    with open_text(paths[0], config.encoding) as file:
-        kind, encoding = _kind(path), file.encoding
-    is_object = kind != ".csv" and _first_character(paths[0], config) == "{"
-    if is_object or kind in (".jsonl", ".json"):
-        return Spool(f"JSON lines of queries and passages ({encoding})", paths, queries, query_at)
-    format = f"a table ({encoding}, separated by {Table(paths[0], config, captions).separator!r})"
-    return Spool(format, paths, lambda path: Table(path, config, captions), picture_at)
+    if kind in (".jsonl", ".json") or (kind != ".csv" and _first_character(files[0]) == "{"):
+        return TextRecords([JsonLines(file, negatives, config.teacher_scores) for file in files])
+    return TextRecords([Table(file, config, captions) for file in files])
 
 
-def _first_character(path: Path, config: DataConfig) -> str:
-    return next((x.lstrip()[0] for _, x in read_lines(path, config.encoding) if x.strip()), "")
+def _first_character(file: TextFile) -> str:
+    return next((line.text.lstrip()[0] for line in file.lines() if line.text.strip()), "")
 
 
 def _kind(path: Path) -> str:

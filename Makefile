@@ -3,6 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Or each of the many processes that the tests start would compile mpcl again.
+unexport PYTHONDONTWRITEBYTECODE
+# Tests run on this many workers. With 0 they run in pytest's own process, as a debugger needs.
+WORKERS ?= 2
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 .PHONY: demo test test-slow test-compat lint docs bench gpu-check
 
@@ -23,10 +28,10 @@ demo: $(INSTALLED)
 	launch/single_node.sh configs/demo.yaml $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-compat: $(INSTALLED)
 	.ci/compat

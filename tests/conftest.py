@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -8,7 +9,23 @@ os.environ.setdefault("DS_ACCELERATOR", "cpu")
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
+import pytest
 import torch
 
 # Ranks are forked from this process, and a fork does not inherit OpenMP's threads.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports every framework. Each full scan of their objects would take a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report a leak at exit

@@ -6,14 +6,12 @@ The marker is an HTML comment on the line above the block:
   needs a cluster                 nothing here can run it
 """
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.commands import run_block
 from tests.harness.docs import ROOT, blocks, run_python
 
 PAGES = ["README.md", *(str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/**/*.md")))]
@@ -62,6 +60,4 @@ def test_the_block_runs(block, tmp_path):
         run_python(block.code, tmp_path, ranks and int(ranks[1]))
     else:
         assert block.language in ("bash", "sh")
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        environment = os.environ | {"TMPDIR": str(tmp_path), "PATH": path}
-        subprocess.run(["bash", "-euc", block.code], cwd=ROOT, env=environment, check=True)
+        run_block(block.code, cwd=ROOT, TMPDIR=tmp_path)

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +17,7 @@ from megatron.core.parallel_state import RankGenerator
 from mpcl.comm import exchange, ring, wire
 from mpcl.tools.check import data_parallel_ranks
 from mpcl.tools.cli import main
+from tests.commands import run_block
 from tests.harness.ranks import rank_outcomes, run_ranks
 from tests.tools.torch_alone import python_with_torch_alone
 
@@ -181,11 +181,6 @@ def test_under_torchrun_with_torch_alone(tmp_path):
 
 
 @pytest.mark.slow
-def test_under_the_deepspeed_runner():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    runner = [Path(sys.executable).with_name("deepspeed"), "--num_gpus", "2", "--master_port", port]
-    output = subprocess.check_output(
-        [*runner, "--hostfile", os.devnull, "--module", "mpcl", "check", "--pp", "2"], text=True
-    )
+def test_under_the_deepspeed_runner(tmp_path):
+    output = run_block("deepspeed --num_gpus 2 --hostfile= --module mpcl check --pp 2", tmp_path)
     assert "2 data-parallel groups of 1 rank(s)" in output and "All 36 checks passed" in output

@@ -12,29 +12,13 @@ import psutil
 import pytest
 
 from mpcl.train.metrics import read_metrics
+from tests.commands import environment, run, run_block
 from tests.harness.docs import blocks, free_port
 from tests.train.jobs import ENGINES, ROOT, TINY, losses, train
 
 AWKWARD = """a b'c"d $HOME `id` %h %% ;&|*\\ é"""
-ENVIRONMENT = os.environ | {
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    "OMP_NUM_THREADS": "1",
-}
 MULTI_NODE = ROOT / "launch/multi_node.sh"
 ISOLATE = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net", "--uts"]
-
-
-def run(*command, cwd, status=0, **variables):
-    done = subprocess.run(
-        [str(word) for word in command],
-        cwd=cwd,
-        env=ENVIRONMENT | {name: str(value) for name, value in variables.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert done.returncode == status, done.stdout
-    return done.stdout
 
 
 def own_blocks(page):
@@ -45,7 +29,7 @@ def own_blocks(page):
 @pytest.mark.timeout(1200)
 def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
     command, _, use_weights = own_blocks("docs/training.md")
-    printed = run("bash", "-ec", command, cwd=tmp_path)
+    printed = run_block(command, cwd=tmp_path)
     assert "4 = 2 pipeline × 2 data-parallel" in printed and "device   the CPU" in printed
     scores = read_metrics(tmp_path / "runs/demo", "eval")[-1]
     assert min(scores["text_to_image_recall@1"], scores["image_to_text_recall@1"]) >= 0.22
@@ -58,7 +42,8 @@ def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
 @pytest.mark.slow
 def test_one_process_needs_no_launcher(tmp_path):
     _, command, _ = own_blocks("docs/training.md")
-    run("bash", "-ec", command, cwd=ROOT, TMPDIR=tmp_path)
+    # Without tests/startup, so that one job has the collector as a user has it.
+    run_block(command, cwd=ROOT, TMPDIR=tmp_path, PYTHONPATH=ROOT)
     assert len(losses(tmp_path / "swav")) == 4
 
 
@@ -67,17 +52,17 @@ def test_torchrun_resumes_what_the_deepspeed_runner_began(tmp_path):
     job = Path(TINY).read_text().replace("save_every: 0", "save_every: 2")
     (tmp_path / "job.yaml").write_text(job.replace("device: cpu", "name: pipeline, stages: 2"))
     by_deepspeed, by_torchrun = own_blocks("docs/launch.md")[0].splitlines()
-    run("bash", "-ec", by_deepspeed, cwd=tmp_path, PORT=free_port())
+    run_block(by_deepspeed, cwd=tmp_path, PORT=free_port())
     before = losses(tmp_path / "runs/job")
     shutil.rmtree(tmp_path / "runs/job/checkpoints/step-00000003")
-    assert "resuming from" in run("bash", "-ec", by_torchrun, cwd=tmp_path)
+    assert "resuming from" in run_block(by_torchrun, cwd=tmp_path)
     assert losses(tmp_path / "runs/job") == before
 
 
 @pytest.mark.slow
 def test_sigterm_ends_the_runner_and_the_ranks(tmp_path):
     command = [sys.executable, "-m", "mpcl", "train", TINY, "engine.ranks=2", "steps=100000"]
-    options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    options = {"cwd": tmp_path, "env": environment(), "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **options) as job:
         assert any(line.startswith("device ") for line in job.stdout)
         family = psutil.Process(job.pid).children(recursive=True)
@@ -96,7 +81,7 @@ def test_sigterm_to_the_deepspeed_runner_saves_and_the_job_resumes_bit_for_bit(t
     job += ["steps=60", "save_every=1000"]
     runner = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--module", "mpcl.train"]
     output, whole = tmp_path / "runs/job", tmp_path / "whole"
-    options = {"cwd": tmp_path, "env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
+    options = {"cwd": tmp_path, "env": environment(), "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([*runner, TINY, *job], **options) as process:
         while not ((output / "metrics.jsonl").exists() and losses(output)):
             assert process.poll() is None
@@ -217,6 +202,7 @@ def test_the_slurm_script_starts_each_node(cluster):
         (cluster / name).write_text(f"#!/bin/sh\n{body}\n")
         (cluster / name).chmod(0o755)
     slurm = {"SLURM_JOB_ID": 123456, "SLURM_JOB_NODELIST": "node-[1-4]", "SLURM_GPUS_ON_NODE": 8}
+    slurm["MASTER_PORT"] = ""
     path = f"{cluster}{os.pathsep}{os.environ['PATH']}"
     printed = run(
         ROOT / "launch/slurm.sbatch", AWKWARD, cwd=cluster, PATH=path, LAUNCH_DIR=cluster, **slurm

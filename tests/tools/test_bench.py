@@ -1,7 +1,6 @@
 """`mpcl bench` checks what it times, and reports it. No test here depends on a time."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,11 +12,13 @@ from mpcl.comm import Peers
 from mpcl.kernels import matmul
 from mpcl.kernels.torch_kernel import TorchKernel
 from mpcl.tools import cli
-from mpcl.tools.bench import contenders, contest, meters
+from mpcl.tools.bench import contenders, contest, embedder, meters
 from mpcl.tools.bench.cases import CASES
+from tests.commands import run
 from tests.harness.ranks import run_ranks
 from tests.tools.torch_alone import python_with_torch_alone
 from tests.trainers.layouts import ALONE
+from tests.trainers.models import save_narrow
 
 ROOT = Path(__file__).parents[2]
 SMALL = ["--rows", "24", "--width", "32", "--scale", "20", "--repeats", "1", "--device", "cpu"]
@@ -56,7 +57,9 @@ def test_the_step_is_checked_and_its_flops_follow_the_forwards_that_it_saves(tmp
         assert results[f"{variant}mpcl"]["flops_ratio"] == pytest.approx(1, abs=0.02)
 
 
-def test_the_embedders_step_has_sentence_transformers_gradient(capfd):
+def test_the_embedders_step_has_sentence_transformers_gradient(capfd, monkeypatch, tmp_path):
+    monkeypatch.setattr(embedder, "MODEL", save_narrow(embedder.MODEL, tmp_path))
+
     def work(_):
         return cli.main(["bench", "--embedder", "--rows", "3", "--repeats", "1", "--device", "cpu"])
 
@@ -168,29 +171,21 @@ def test_it_runs_with_torch_alone(tmp_path):
     assert [name for _, name in read(tmp_path / "out")] == ["mpcl", "matmuls", "dense", "plain"]
 
 
-def torchrun(*job):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*command, *job], cwd=ROOT, check=True)
-
-
 @pytest.mark.slow
 def test_under_torchrun_with_the_compiled_peer(tmp_path):
-    torchrun("-m", "mpcl", "bench", *SMALL, "--losses", "clip", "--output", str(tmp_path))
+    torchrun = ["torchrun", "--standalone", "--nproc-per-node=2", "-m", "mpcl"]
+    run(*torchrun, "bench", *SMALL, "--losses", "clip", "--output", tmp_path, cwd=ROOT)
     assert read(tmp_path)["clip", "open_clip compiled"]["error"] < 1e-5
 
 
 @pytest.mark.slow
 def test_gpu_check_passes_its_rehearsal_on_the_cpu(tmp_path):
-    environment = os.environ | {"PYTHON": sys.executable, "DEVICE": "cpu", "OUTPUT": str(tmp_path)}
-    subprocess.run([ROOT / ".ci/gpu-check"], env=environment, check=True)
+    run(ROOT / ".ci/gpu-check", cwd=ROOT, PYTHON=sys.executable, DEVICE="cpu", OUTPUT=tmp_path)
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*.log")}
     assert " passed" in logs["tests"] and "checks passed" in logs["ranks"]
     assert logs["tiles"].count("TFLOP/s") == 9 and "plain" in logs["pairs"] and len(logs) == 6
 
 
 def test_gpu_check_fails_without_a_gpu():
-    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [ROOT / ".ci/gpu-check"], env=environment, capture_output=True, text=True
-    )
-    assert result.returncode == 1 and "sees no GPU" in result.stderr
+    variables = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    assert "sees no GPU" in run(ROOT / ".ci/gpu-check", cwd=ROOT, status=1, **variables)

@@ -12,6 +12,7 @@ import mpcl.train.engines.deepspeed
 import mpcl.train.engines.megatron
 import mpcl.train.loop
 import mpcl.train.report  # noqa: F401
+from mpcl.tools.bench.meters import keep_freed_memory
 from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
 from mpcl.train.metrics import read_metrics
@@ -45,6 +46,7 @@ SHARDED = ["engine.distributed_optimizer=true", "engine.overlap_grad_reduce=true
 
 def run_command(rank, arguments, prepare=None):
     """One rank's `mpcl train`: its exit status and all that it printed."""
+    keep_freed_memory()
     if prepare:
         prepare(rank)
     printed = io.StringIO()

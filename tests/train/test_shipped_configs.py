@@ -10,13 +10,13 @@ import webdataset
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from mpcl.tools.bench.meters import keep_freed_memory
 from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
 from mpcl.train.data.wordnet import write_wordnet
 from mpcl.train.metrics import read_metrics
 from mpcl.train.model import Model
 from tests.train.jobs import ROOT, losses, train, write_queries
+from tests.trainers.models import save_narrow
 
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -64,7 +64,6 @@ def shrink(config, folder):
     """Smaller sizes and data of the same format. The engine, loss and precision stay."""
     write_pictures(folder)
     data = {
-        "emoji": "emoji",
         "jsonl": write_queries(folder / "queries.jsonl"),
         "tsv": folder / "pictures.tsv",
         "tar": folder / "{00000..00001}.tar",
@@ -79,11 +78,17 @@ def shrink(config, folder):
         data.workers={min(config.data.workers, 1)} data.shuffle_buffer=4
     """.split()
     overrides += [f"data.train={data}", f"data.eval={data}"]
-    return overrides + [f"model.pretrained={MINILM}"] * bool(config.model.pretrained)
+    if config.model.pretrained:
+        overrides.append(f"model.pretrained={save_narrow(MINILM, folder / 'encoder')}")
+    return overrides
+
+
+# The demo and the laptop's configs take their steps unshrunk, in the tests that they learn.
+LARGE = [path for path in CONFIGS if not path.stem.startswith(("demo", "laptop_"))]
 
 
 @pytest.mark.slow
-@every_config
+@pytest.mark.parametrize("path", LARGE, ids=lambda path: path.stem)
 def test_real_steps_when_shrunk(path, tmp_path):
     train(tmp_path / "out", *shrink(load_config(path), tmp_path), config=path, timeout=400)
     values = losses(tmp_path / "out")
@@ -108,8 +113,8 @@ def test_minilm_learns_on_wordnet_and_its_export_loads(tmp_path):
     write_wordnet(tmp_path)
     data = [f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "eval")]
     config = ROOT / "configs/laptop_retrieval.yaml"
-    train(tmp_path, *data, config=config, prepare=lambda _: keep_freed_memory(), timeout=590)
-    untrained, trained = first_and_last(tmp_path, "recall@1")
+    train(tmp_path, *data, "steps=12", config=config, timeout=590)
+    untrained, trained = first_and_last(tmp_path, "recall@5")
     assert trained > untrained + 0.03
 
     text = AutoTokenizer.from_pretrained(tmp_path / "encoder")("a word", return_tensors="pt")

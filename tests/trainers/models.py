@@ -4,6 +4,9 @@ import copy
 
 import torch
 from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoTokenizer,
     BertConfig,
     CLIPConfig,
     CLIPModel,
@@ -48,6 +51,16 @@ def two_towers(kind, dropout=0.0):
         config = VisionTextDualEncoderConfig.from_vision_text_configs(*both, projection_dim=6)
         return VisionTextDualEncoderModel(config)
     return SiglipModel(SiglipConfig(**towers))
+
+
+def save_narrow(name, folder):
+    """An encoder with the hub model's kind and tokenizer, but small and untrained."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 2}
+    config = AutoConfig.from_pretrained(name, initializer_range=0.3, **sizes)
+    AutoModel.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return str(folder)
 
 
 def pairs(count, kind="clip"):

@@ -7,22 +7,22 @@ The marker is an HTML comment on the line above the block:
 """
 
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.commands import run_block
-from tests.harness.docs import ROOT, blocks, run_python
+from tests.harness.docs import ROOT, run_python
+from tests.manual import BLOCKS, PAGES
 
-PAGES = ["README.md", *(str(page.relative_to(ROOT)) for page in sorted(ROOT.glob("docs/**/*.md")))]
-CODE = [block for page in PAGES for block in blocks(page) if block.language != "text"]
+CODE = [block for block in BLOCKS if block.language != "text"]
 
 
 def test_every_block_has_a_marker():
     for block in CODE:
         where, marker = f"{block.page}:{block.line}", block.marker or ""
         if marker.startswith("tested in "):
-            assert Path(block.page).name in (ROOT / marker.split()[-1]).read_text(), where
+            test = (ROOT / marker.split()[-1]).read_text()
+            assert "own_blocks(__file__)" in test or f'blocks("{block.page}")' in test, where
         else:
             assert re.fullmatch(r"needs a cluster|run(:( ranks=\d+)?( slow)?)?", marker), where
 

@@ -6,14 +6,14 @@ import re
 import pytest
 
 from tests.commands import run_block
-from tests.harness.docs import ROOT, blocks
+from tests.harness.docs import ROOT
+from tests.manual import BLOCKS, own_blocks
 
 SHARE = r"\b0\.\d+"
 COMMANDS = [
     (command.code, printed.code.strip())
-    for page in ("docs/megatron.md", "docs/multimodal.md")
-    for command, printed in itertools.pairwise(blocks(page))
-    if command.marker == "tested in tests/examples/test_commands.py"
+    for command, printed in itertools.pairwise(BLOCKS)
+    if command in own_blocks(__file__)
 ]
 # Those that name one checkpoint run in turn: training, and then embedding.
 BY_CHECKPOINT = {

@@ -27,8 +27,8 @@ from tests.examples.pretrain import (
     shards,
 )
 from tests.harness.compare import TOLERANCE, assert_equal
-from tests.harness.docs import blocks
 from tests.harness.stateful import closing_over_a_queue
+from tests.manual import own_blocks
 
 DENSE = {EMBEDDING: reference.retrieval_loss, SIGLIP: reference.siglip_loss}
 each_example = pytest.mark.parametrize("script", DENSE, ids=lambda path: path.stem)
@@ -187,8 +187,7 @@ def test_a_nan_that_does_not_repeat_makes_megatron_rerun_the_step(own_options, t
 def test_the_diffs_in_the_docs_make_a_language_model_an_embedder_and_log_its_recall(tmp_path):
     stock = Path(__file__).with_name("stock_gpt.py")
     text = stock.read_text()
-    pages = ("docs/megatron.md", "docs/multimodal.md")
-    diffs = [block.code for page in pages for block in blocks(page) if block.language == "diff"]
+    diffs = [block.code for block in own_blocks(__file__)]
     for hunk in "@@\n".join(diffs).split("@@\n"):
         lines = hunk.splitlines(keepends=True)
         old, new = ("".join(x[1:] or x for x in lines if x[0] != sign) for sign in "+-")

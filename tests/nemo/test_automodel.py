@@ -28,8 +28,8 @@ from transformers import LlamaConfig, LlamaModel, PreTrainedTokenizerFast
 from mpcl.integrations.automodel import TrainBiEncoderRecipe
 from mpcl.step import patched
 from tests.harness.compare import TOLERANCE, assert_equal, relative_error
-from tests.harness.docs import blocks
 from tests.harness.ranks import run_ranks
+from tests.manual import own_blocks
 
 WORDS = ["pad", *(f"w{number}" for number in range(30))]
 LR, MAX_NORM = 0.5, 0.05
@@ -258,7 +258,7 @@ def test_the_stock_recipe_misses_the_window_and_reduces_as_often(config_file):
 
 
 def test_the_manuals_command_trains_an_adapter_in_bfloat16_and_resumes(config_file, tmp_path):
-    (block,) = (x for x in blocks("docs/nemo.md") if x.language == "bash")
+    (block,) = own_blocks(__file__)
     module, *flags = shlex.split(block.code.partition(" -m ")[2])
     changes = {
         "distributed.strategy": "fsdp2",

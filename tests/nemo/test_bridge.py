@@ -20,7 +20,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from mpcl.integrations.megatron import install
 from tests.harness.compare import TOLERANCE, assert_equal
-from tests.harness.docs import blocks
+from tests.manual import own_blocks
 
 
 def embed(model, tokens):
@@ -74,7 +74,7 @@ def test_a_loss_with_state_is_refused_if_bridge_is_imported_too_late(monkeypatch
 
 
 def test_the_manuals_script_trains_an_embedder_from_a_llama_of_hugging_face(tmp_path):
-    (block,) = (x for x in blocks("docs/nemo.md") if "megatron.bridge" in x.code)
+    (block,) = own_blocks(__file__)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     sizes["vocab_size"] = job.VOCABULARY

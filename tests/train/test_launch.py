@@ -13,7 +13,8 @@ import pytest
 
 from mpcl.train.metrics import read_metrics
 from tests.commands import environment, run, run_block
-from tests.harness.docs import blocks, free_port
+from tests.harness.docs import free_port
+from tests.manual import own_blocks
 from tests.train.jobs import ENGINES, ROOT, TINY, losses, train
 
 AWKWARD = """a b'c"d $HOME `id` %h %% ;&|*\\ é"""
@@ -21,14 +22,10 @@ MULTI_NODE = ROOT / "launch/multi_node.sh"
 ISOLATE = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--net", "--uts"]
 
 
-def own_blocks(page):
-    return [block.code for block in blocks(page) if Path(__file__).name in (block.marker or "")]
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
-    command, _, use_weights = own_blocks("docs/training.md")
+    _, command, _, use_weights = (block.code for block in own_blocks(__file__))
     printed = run_block(command, cwd=tmp_path)
     assert "4 = 2 pipeline × 2 data-parallel" in printed and "device   the CPU" in printed
     scores = read_metrics(tmp_path / "runs/demo", "eval")[-1]
@@ -41,7 +38,7 @@ def test_the_demo_learns_and_its_export_loads_without_an_engine(tmp_path):
 
 @pytest.mark.slow
 def test_one_process_needs_no_launcher(tmp_path):
-    _, command, _ = own_blocks("docs/training.md")
+    command = own_blocks(__file__)[2].code
     # Without tests/startup, so that one job has the collector as a user has it.
     run_block(command, cwd=ROOT, TMPDIR=tmp_path, PYTHONPATH=ROOT)
     assert len(losses(tmp_path / "swav")) == 4
@@ -51,7 +48,7 @@ def test_one_process_needs_no_launcher(tmp_path):
 def test_torchrun_resumes_what_the_deepspeed_runner_began(tmp_path):
     job = Path(TINY).read_text().replace("save_every: 0", "save_every: 2")
     (tmp_path / "job.yaml").write_text(job.replace("device: cpu", "name: pipeline, stages: 2"))
-    by_deepspeed, by_torchrun = own_blocks("docs/launch.md")[0].splitlines()
+    by_deepspeed, by_torchrun = own_blocks(__file__)[0].code.splitlines()
     run_block(by_deepspeed, cwd=tmp_path, PORT=free_port())
     before = losses(tmp_path / "runs/job")
     shutil.rmtree(tmp_path / "runs/job/checkpoints/step-00000003")

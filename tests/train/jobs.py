@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import os
+import signal
 from pathlib import Path
 
 import safetensors.torch
@@ -10,11 +12,11 @@ import safetensors.torch
 # Imported once here, not by each rank.
 import mpcl.train.engines.deepspeed
 import mpcl.train.engines.megatron
-import mpcl.train.loop
 import mpcl.train.report  # noqa: F401
 from mpcl.tools.bench.meters import keep_freed_memory
 from mpcl.tools.train import main
 from mpcl.train.config_file import load_config
+from mpcl.train.loop import Job
 from mpcl.train.metrics import read_metrics
 from tests.harness.ranks import run_ranks
 
@@ -72,6 +74,20 @@ def refusals(output, *overrides, **options):
     results = attempt(output, *overrides, **options)
     assert all(status == 1 for status, _ in results), results
     return [printed.rpartition("mpcl train: ")[2] for _, printed in results]
+
+
+def signal_in_step(wanted, victim=0):
+    """As `prepare`: one rank is asked to stop."""
+
+    def prepare(rank):
+        def step(job, number, step=Job.step):
+            if (rank, number) == (victim, wanted):
+                os.kill(os.getpid(), signal.SIGUSR1)
+            return step(job, number)
+
+        Job.step = step
+
+    return prepare
 
 
 def losses(output):

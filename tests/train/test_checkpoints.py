@@ -32,6 +32,7 @@ from tests.train.jobs import (
     losses,
     refusals,
     run_command,
+    signal_in_step,
     train,
     write_queries,
 )
@@ -145,18 +146,10 @@ def test_a_job_resumes_in_another_layout(tmp_path, saved, others):
 def test_a_signal_to_one_rank_saves_all_at_one_step(tmp_path, engine):
     overrides, ranks = [*layout(*engine), *STATEFUL, "engine.precision=bf16"], engine[1]
     overrides += ["data.eval=emoji:eval", "data.eval_records=8", "eval_every=3"]
-
-    def signal_in_step_3(rank):
-        def step(job, number, step=Job.step):
-            if (rank, number) == (ranks // 2, 3):
-                os.kill(os.getpid(), signal.SIGUSR1)
-            return step(job, number)
-
-        Job.step = step
-
+    prepare = signal_in_step(3, victim=ranks // 2)
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     train(whole, *overrides)
-    assert {status for status, _ in attempt(stopped, *overrides, prepare=signal_in_step_3)} == {143}
+    assert {status for status, _ in attempt(stopped, *overrides, prepare=prepare)} == {143}
     assert folders(stopped) == ["step-00000003"]
     train(stopped, *overrides)
     assert (exported(stopped), losses(stopped)) == (exported(whole), losses(whole))

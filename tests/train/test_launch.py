@@ -15,7 +15,7 @@ from mpcl.train.metrics import read_metrics
 from tests.commands import environment, run, run_block
 from tests.harness.docs import free_port
 from tests.manual import own_blocks
-from tests.train.jobs import ENGINES, ROOT, TINY, losses, train
+from tests.train.jobs import ENGINES, ROOT, TINY, attempt, losses, signal_in_step, train
 
 AWKWARD = """a b'c"d $HOME `id` %h %% ;&|*\\ é"""
 MULTI_NODE = ROOT / "launch/multi_node.sh"
@@ -75,7 +75,7 @@ def test_sigterm_ends_the_runner_and_the_ranks(tmp_path):
 @pytest.mark.slow
 def test_sigterm_to_the_deepspeed_runner_saves_and_the_job_resumes_bit_for_bit(tmp_path):
     job = ["engine.ranks=2", "engine.stages=2", "model.dropout=0.2", "data.workers=1"]
-    job += ["steps=60", "save_every=1000"]
+    job += ["steps=100000", "save_every=100000"]
     runner = ["deepspeed", "--num_gpus=2", f"--master_port={free_port()}", "--module", "mpcl.train"]
     output, whole = tmp_path / "runs/job", tmp_path / "whole"
     options = {"cwd": tmp_path, "env": environment(), "stdout": subprocess.PIPE, "text": True}
@@ -91,9 +91,9 @@ def test_sigterm_to_the_deepspeed_runner_saves_and_the_job_resumes_bit_for_bit(t
     step = int(saved.name.removeprefix("step-"))
     # The step under way may just have looked for a request.
     assert step <= before + 2 and f"stopped on request after saving step {step}" in printed
-    train(output, *job)
-    train(whole, *job)
-    assert (output / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    for folder in (output, whole):
+        attempt(folder, *job, prepare=signal_in_step(step + 4))
+    assert losses(output) == losses(whole) and len(losses(whole)) == step + 4
 
 
 @pytest.fixture

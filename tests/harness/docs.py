@@ -3,8 +3,10 @@
 import os
 import re
 import runpy
+import secrets
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,9 +42,11 @@ def run_python(code, folder, ranks=None):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range from which other tests' sockets get theirs, so that it stays free."""
+    while True:
+        port = 10_000 + secrets.randbelow(19_000)  # tests seed `random`
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _run_script(rank, script, port):

@@ -10,6 +10,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.state import AcceleratorState
 from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
+from torch.distributed.fsdp import FSDPModule
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
 from mpcl.step import patched
@@ -84,6 +85,8 @@ class Layout:
             accelerator.state.distributed_type = DistributedType.FSDP
             PartialState().distributed_type = DistributedType.FSDP  # which that one is renewed from
             accelerator.state.fsdp_plugin = plugin
+            if torch.__version__ < "2.13":
+                torch.nn.modules.module.register_module_forward_pre_hook(_reduce_by_sums)
 
     def weights(self, model):
         return {name: self._read(p) for name, p in model.named_parameters()}
@@ -93,6 +96,12 @@ class Layout:
             return safe_get_full_fp32_param(parameter)
         with GatheredParameters([parameter], enabled=self.stage == 3):
             return whole(parameter).clone()
+
+
+def _reduce_by_sums(module, _):
+    """In torch 2.8 gloo's reduce-scatter sums when it is asked to average, as FSDP2 does."""
+    if isinstance(module, FSDPModule):
+        module.set_force_sum_reduction_for_comms(True)
 
 
 ALONE, DDP = Layout("one process", ranks=1), Layout("DDP")

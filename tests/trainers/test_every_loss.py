@@ -153,10 +153,13 @@ THEIRS = [
     Case(cached_late, TRIPLETS, "multi-vector"),
     Case(multi.MultiVectorMarginMSELoss, MARGINS, "multi-vector"),
     Case(lambda x: multi.MultiVectorDistillKLDivLoss(x, **SMALL), RANKED, "multi-vector"),
-    Case(lambda x: multi.MultiVectorMatryoshkaLoss(x, late(x), [8, 4]), PAIRS, "multi-vector"),
-    Case(pooled(late), TRIPLETS, "multi-vector"),
-    Case(pooled(cached_late), PAIRS, "multi-vector"),
 ]
+if hasattr(multi, "MultiVectorTokenPoolingLoss"):  # 6.0 has neither of these losses
+    THEIRS += [
+        Case(lambda x: multi.MultiVectorMatryoshkaLoss(x, late(x), [8, 4]), PAIRS, "multi-vector"),
+        Case(pooled(late), TRIPLETS, "multi-vector"),
+        Case(pooled(cached_late), PAIRS, "multi-vector"),
+    ]
 
 
 class Own(nn.Module):

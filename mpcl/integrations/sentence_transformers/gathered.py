@@ -235,6 +235,7 @@ class Gathered(WholeBatch):
                 stack.enter_context(patched(inner, "compute_loss_from_embeddings", tiled))
             stack.enter_context(self._alone())
             stack.enter_context(lookup.installed())
+            stack.enter_context(private.shrinking_only_tensors())
             value = call(lookup.features(), labels)
             if isinstance(value, Mapping):
                 self.components = {name: x.detach() for name, x in value.items()}

@@ -12,6 +12,7 @@ from sentence_transformers.sentence_transformer.losses import (
     matryoshka,
 )
 from sentence_transformers.util import distributed
+from torch import Tensor, nn
 
 from mpcl.extras import require
 from mpcl.step import patched
@@ -20,7 +21,7 @@ for _owner, _names in (
     (gradcache, "_create_minibatch _get_batch_size _minibatch_ranges"),
     (merged_forward, "column_merging_disabled"),
     (adaptive_layer, "TransformerDecorator"),
-    (matryoshka, "CachedLossDecorator"),
+    (matryoshka, "CachedLossDecorator shrink"),
     (cached_multiple_negatives_ranking, "has_static_embedding_input"),
     (distributed, "all_gather"),
 ):
@@ -42,6 +43,20 @@ def slice_rows(features: dict[str, Any], start: int, stop: int) -> dict[str, Any
         features = features | {"attention_mask": mask.new_ones(len(mask))}
         cut["attention_mask"] = mask[start:stop]
     return gradcache._create_minibatch(features, start, stop) | cut
+
+
+def count_media(model: nn.Module) -> None:
+    """`slice_rows` needs each row's number of images, which 6.0 notes only for cached losses."""
+    module: Any
+    for module in model.modules():
+        if hasattr(module, "track_media_counts"):
+            module.track_media_counts = True
+
+
+def shrinking_only_tensors() -> Any:
+    """In 6.0 MatryoshkaLoss also cuts the token embeddings, even if no loss reads them."""
+    shrink = matryoshka.shrink
+    return patched(matryoshka, "shrink", lambda x, n: shrink(x, n) if isinstance(x, Tensor) else x)
 
 
 def allowing_static_embeddings() -> Any:

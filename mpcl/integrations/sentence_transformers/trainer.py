@@ -22,6 +22,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import Peers, all_sum, gather_objects, resolve
 from mpcl.integrations.accelerate import autocast_dtype, run_step
+from mpcl.integrations.sentence_transformers import private
 from mpcl.integrations.sentence_transformers.columns import Limits, MiniBatch
 from mpcl.integrations.sentence_transformers.features import Features, Padding, count_rows
 from mpcl.integrations.sentence_transformers.functions import function_work
@@ -85,6 +86,10 @@ class _Trainer(SourceWindows):
         super().__init__(*args, **kwargs)
         for loss in self._losses().values():
             self._check(loss)
+
+    def prepare_loss(self, loss: Any, model: nn.Module) -> Any:
+        private.count_media(model)  # since every loss's columns are cut into microbatches
+        return super().prepare_loss(loss, model)
 
     def train_on_window(self, model: nn.Module, batches: list[Batch]) -> Tensor:
         shares = self._shares(model, batches)
@@ -279,6 +284,13 @@ class _Trainer(SourceWindows):
         return self.compute_loss(self.model, inputs)
 
     # What a loss owns.
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        # Version 6.0 clears only the model's gradients, so these would add up over the steps.
+        for loss in self._losses().values():
+            for parameter in own_parameters(loss, self.model):
+                parameter.grad = None
+        return super().get_batch_samples(*args, **kwargs)
 
     def _refuse_own_gradients(self, loss: nn.Module) -> None:
         if self.is_sharded and any(p.grad is not None for p in own_parameters(loss, self.model)):

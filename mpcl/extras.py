@@ -15,9 +15,11 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
+        remedy = f"In mpcl's checkout run: pip install '.[{extra}]'"
+        if error.name == "triton":  # which no extra has, so that a container keeps its own
+            remedy = "A torch for GPUs brings it along. Beside any other, run: pip install triton"
         raise MissingExtraError(
-            f"this part of mpcl needs {error.name!r}, which is not installed. "
-            f"In mpcl's checkout run: pip install '.[{extra}]'",
+            f"this part of mpcl needs {error.name!r}, which is not installed. {remedy}",
             name=error.name,
         ) from error
 

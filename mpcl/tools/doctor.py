@@ -28,6 +28,21 @@ PACKAGES = {
     "transformers": "transformers",
     "nemo_toolkit": "nemo",
 }
+# The newest version of each framework that mpcl's tests run on.
+TESTED = {
+    "torch": "2.13.0",
+    "triton": "3.9.0",
+    "megatron-core": "0.21.0",
+    "megatron-bridge": "0.8.0",
+    "deepspeed": "0.20.3",
+    "accelerate": "1.16.0",
+    "transformers": "5.27.1",
+    "sentence-transformers": "6.3.0",
+    "lightning": "2.6.6",
+    "open_clip_torch": "4.3.0",
+    "nemo_toolkit": "2.7.3",
+    "nemo-automodel": "0.7.0",
+}
 _IMPORT_SECONDS = 120
 _ENOUGH_SHARED_MEMORY = 2**30
 
@@ -40,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
     for title, section in sections.items():
         print(title)
         for name, finding in section:
-            print(f"  {name:<16}{finding}", flush=True)
+            print(f"  {name:<23}{finding}", flush=True)
     problems = [*_package_problems(), *_device_problems(), *_launch_problems()]
     print("Problems" if problems else "No problems found. `mpcl check` tests the cluster itself.")
     for problem in problems:
@@ -52,16 +67,24 @@ def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
-        return None
+        # Its name in NVIDIA's containers and beside torch's nightly builds.
+        return _version("pytorch-triton") if package == "triton" else None
+
+
+def _with_note(package: str, version: str) -> str:
+    # What follows "+" names a build, and would count as newer than the release.
+    is_newer = TorchVersion(version.partition("+")[0]) > TESTED[package]
+    return version + is_newer * f" (newer than {TESTED[package]}, the newest that mpcl has tested)"
 
 
 def _versions() -> Section:
     yield "mpcl", mpcl.__version__
     yield "python", f"{platform.python_version()} on {platform.platform()}"
     cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    yield "torch", f"{torch.__version__}, built with {cuda}"
-    for package in PACKAGES:
-        yield package, _version(package) or "not installed"
+    for package in TESTED:
+        version = _version(package)
+        finding = _with_note(package, version) if version else "not installed"
+        yield package, finding + f", built with {cuda}" * (package == "torch")
     yield "apex", find_apex().value
 
 
@@ -102,12 +125,11 @@ def _package_problems() -> Iterator[str]:
     if (apex := find_apex()).is_problem:
         yield f"The installed apex is {apex.value}"
     requirements = metadata.requires("mpcl") if _version("mpcl") else None
-    floors = re.findall(r"^([\w-]+)>=([\d.]+)", "\n".join(requirements or []), re.MULTILINE)
+    floors = re.findall(r"^([\w-]+)>=([\w.]+)", "\n".join(requirements or []), re.MULTILINE)
     for package, floor in dict(floors).items():
-        # Only the numbers count, since NVIDIA's images carry pre-releases such as 2.8.0a0.
-        found = re.match(r"\d+(\.\d+)*", _version(package) or "")
-        if found and TorchVersion(found[0]) < floor:
-            yield f"{package} {found[0]} is too old. Run: pip install '{package}>={floor}'"
+        # It orders any package's versions as pip does, pre-releases included.
+        if (found := _version(package)) and TorchVersion(found) < floor:
+            yield f"{package} {found} is too old. Run: pip install '{package}>={floor}'"
     for package, module in PACKAGES.items():
         if _version(package) and (cause := _import_error(module)):
             yield f"{package} is installed, but `import {module}` fails: {cause}"

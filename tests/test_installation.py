@@ -80,7 +80,7 @@ def test_no_extra_replaces_what_a_container_has(wheel, tmp_path, triton, transfo
     del versions["triton"]
     versions |= {"torch": "2.8.0a0+5228986c39.nv25.06", "transformers": transformers}
     versions[triton] = "3.3.0+git96316ce52.nvinternal"
-    venv.create(tmp_path)
+    venv.create(tmp_path, symlinks=True)
     (site_packages,) = tmp_path.glob("lib/python*/site-packages")
     for package, version in versions.items():
         stand_in(site_packages, package, version)
@@ -96,7 +96,7 @@ def test_no_extra_replaces_what_a_container_has(wheel, tmp_path, triton, transfo
 @pytest.mark.timeout(1500)
 def test_the_demo_runs_from_a_wheel_and_from_a_git_url(wheel, tmp_path):
     options = {"env": OUTSIDE | {"OMP_NUM_THREADS": "1"}, "cwd": tmp_path}
-    venv.create(fresh := tmp_path / "fresh")
+    venv.create(fresh := tmp_path / "fresh", symlinks=True)
     pip = *PIP, "--python", fresh
     # The user already has torch. The links lie outside the environment, so pip leaves them alone.
     (linked := tmp_path / "linked").mkdir()

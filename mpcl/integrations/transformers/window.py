@@ -10,6 +10,7 @@ import transformers.trainer
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
 from mpcl.comm import all_gather
 from mpcl.extras import require
@@ -73,6 +74,8 @@ class WindowTrainer(ShardingTrainer):
         # Which of the window's batches are filler, and whether the latest was.
         self._fillers: list[bool] = []
         self._ran_filler = False
+        # So many batches at the window's end only make the Trainer step, and never run.
+        self._spare = 0
         self._evaluation: _Evaluation | None = None
         # Each stat's values since the last log.
         self._unlogged: dict[str, list[Tensor]] = defaultdict(list)
@@ -129,9 +132,18 @@ class WindowTrainer(ShardingTrainer):
         ):
             return super().train(*args, **kwargs)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        self._window, self._fillers = [], []  # a callback may have stopped the last one halfway
-        return super().get_batch_samples(map(self._noted, epoch_iterator), *args, **kwargs)
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        # A callback may have stopped the last window halfway.
+        self._window, self._fillers, self._spare = [], [], 0
+        noted = map(self._noted, epoch_iterator)
+        batches, items = super().get_batch_samples(noted, num_batches, *args, **kwargs)
+        if self._fillers and not has_length(self._loader):
+            # transformers 5.18 would take no step on a stream's short last window.
+            self._spare = num_batches - len(batches)
+            self._fillers += [True] * self._spare
+        return batches + batches[-1:] * self._spare, items
 
     def _noted(self, inputs: Any) -> Any:
         if self._loader is not None:
@@ -158,7 +170,8 @@ class WindowTrainer(ShardingTrainer):
         every = self.args.torch_empty_cache_steps
         if every and self.state.global_step % every == 0 and self.args.device.type != "cpu":
             torch.get_device_module(self.args.device).empty_cache()
-        batches, self._window = self._window, []
+        batches, self._window = self._window[: len(self._window) - self._spare], []
+        self._spare = 0
         return self.train_on_window(model, batches).to(self.args.device, torch.float32)
 
     def _next_is_filler(self) -> bool:

@@ -293,6 +293,7 @@ def run_case(layout, case, encoders, folder):
     start = {name: p.detach().clone() for name, p in one.named_parameters()}
     trainer = make_trainer(layout, folder, model, loss, data, eval_dataset=data.select(range(3)))
     trainer.remove_callback(SpladeRegularizerWeightSchedulerCallback)
+    assert getattr(model[0], "track_media_counts", True)  # which 6.0 needs to cut images by row
     said = train(trainer)
     assert len(said) == bool(case.obstacle) and all(case.obstacle in x for x in said), said
 

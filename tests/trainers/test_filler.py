@@ -253,6 +253,7 @@ def test_filler_that_cannot_be_told_from_real_rows_is_refused(tmp_path):
             with pytest.raises(ValueError, match=message):
                 Recording(DDP, tmp_path, data, loader, max_steps=2).train()
         texts, strategy = [{"input_ids": [1]}] * 19, {"train_sampling_strategy": "batch_rebalance"}
+        strategy |= spreading(even_batches=False)  # without which Accelerate 1.10 refuses it
         with pytest.raises(ValueError, match="last window's 3 rows up to 4 with repeats"):
             Recording(DDP, tmp_path, texts, **strategy).train()
 

@@ -143,9 +143,9 @@ def test_every_kind_of_loader_gives_each_row_once(tmp_path):
         own = [data[:8] + data[16:], data[8:16]][trainer.args.process_index]
         return DataLoader(own, 4, collate_fn=collate)
 
-    # Two shards, of 10 rows and of 9, of which each rank reads one.
+    # Each rank reads two shards, which hold 10 rows and 9.
     order = [*range(8), 16, 17, *range(8, 16), 18]
-    shards = datasets.Dataset.from_dict({"id": order}).to_iterable_dataset(num_shards=2)
+    shards = datasets.Dataset.from_dict({"id": order}).to_iterable_dataset(num_shards=4)
     workers = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
     cases = {
         "workers": (data, workers),

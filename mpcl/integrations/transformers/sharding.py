@@ -1,11 +1,13 @@
 """Makes a Hugging Face model fit FSDP2 and ZeRO, and saves it in the shapes that it came in."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from accelerate.utils import fsdp_utils
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as checkpoints
 from torch.distributed.tensor import DTensor
@@ -35,6 +37,10 @@ class ShardingTrainer(Trainer):
     @property
     def is_sharded(self) -> bool:
         return self.is_fsdp_enabled or self.is_deepspeed_enabled
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with _with_whole_adapters() if self.is_fsdp_enabled else nullcontext():
+            return super().train(*args, **kwargs)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_deepspeed_enabled and self.deepspeed is not None and self.optimizer is None:
@@ -81,9 +87,11 @@ class ShardingTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
         """Under FSDP2 it would refuse a parameter without state, as BERT's unused pooler is."""
 
-        def lenient(*args: Any, options: Any = None, **kwargs: Any) -> None:
+        def lenient(model: Any, optimizer: Any, saved: Any, *, options: Any = None) -> None:
+            if saved and "state" in saved:  # torch 2.8 looks each up, strict or not
+                saved = saved | {"state": defaultdict(dict, saved["state"])}
             options = replace(options or checkpoints.StateDictOptions(), strict=False)
-            strict(*args, options=options, **kwargs)
+            strict(model, optimizer, saved, options=options)
 
         strict = checkpoints.set_optimizer_state_dict
         with patched(checkpoints, "set_optimizer_state_dict", lenient):
@@ -122,6 +130,28 @@ def shardable(model: nn.Module) -> Iterator[None]:
                 kind = type(module)
                 members = {"__module__": kind.__module__} | {name: _Scalar(name) for name in own}
                 module.__class__ = type(kind.__name__, (kind,), members)
+
+
+@contextmanager
+def _with_whole_adapters() -> Iterator[None]:
+    """Accelerate 1.10 would save one rank's shards of a PEFT adapter, and load them wrongly."""
+
+    def call(original: Any, changes: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        options = kwargs.get("sd_options")
+        is_adapter = kwargs.get("adapter_only") and fsdp_utils.is_peft_model(model)
+        if is_adapter and options and options.full_state_dict:
+            kwargs |= {"adapter_only": False, "sd_options": replace(options, **changes)}
+        return original(model, *args, **kwargs)
+
+    with ExitStack() as stack:
+        for name, changes in (
+            ("_get_model_state_dict", {"ignore_frozen_params": True}),
+            ("_set_model_state_dict", {"strict": False}),
+        ):
+            require("accelerate", fsdp_utils, f"{name} is_peft_model")
+            wrapper = partial(call, getattr(fsdp_utils, name), changes)
+            stack.enter_context(patched(fsdp_utils, name, wrapper))
+        yield
 
 
 class _Scalar:

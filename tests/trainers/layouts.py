@@ -10,7 +10,6 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.state import AcceleratorState
 from deepspeed.runtime.zero import GatheredParameters
 from deepspeed.utils import safe_get_full_fp32_param
-from torch.distributed.fsdp import FSDPModule
 
 import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
 from mpcl.step import patched
@@ -86,7 +85,7 @@ class Layout:
             PartialState().distributed_type = DistributedType.FSDP  # which that one is renewed from
             accelerator.state.fsdp_plugin = plugin
             if torch.__version__ < "2.13":
-                torch.nn.modules.module.register_module_forward_pre_hook(_reduce_by_sums)
+                _reduce_by_sums(accelerator)
 
     def weights(self, model):
         return {name: self._read(p) for name, p in model.named_parameters()}
@@ -98,15 +97,23 @@ class Layout:
             return whole(parameter).clone()
 
 
-def _reduce_by_sums(module, _):
-    """In torch 2.8 gloo's reduce-scatter sums when it is asked to average, as FSDP2 does."""
-    if isinstance(module, FSDPModule):
-        module.set_force_sum_reduction_for_comms(True)
-
-
 ALONE, DDP = Layout("one process", ranks=1), Layout("DDP")
 LAYOUTS = [ALONE, DDP, Layout("ZeRO 2", stage=2), Layout("ZeRO 3", stage=3), Layout("FSDP2")]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
+
+
+def _reduce_by_sums(accelerator):
+    """In torch 2.8 gloo's reduce-scatter sums when it is asked to average, as FSDP2 does."""
+    theirs = accelerator.prepare
+
+    def prepare(*args, **kwargs):
+        prepared = theirs(*args, **kwargs)
+        for module in (x for y in args if isinstance(y, torch.nn.Module) for x in y.modules()):
+            if isinstance(module, torch.distributed.fsdp.FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)
+        return prepared
+
+    accelerator.prepare = prepare
 
 
 def with_layout(layout, trainer):

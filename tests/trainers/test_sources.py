@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import sentence_transformers
 import torch
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments
 from sentence_transformers.base.sampler import MultiDatasetDefaultBatchSampler
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
@@ -174,7 +174,7 @@ def test_evaluation_weighs_real_samples_and_evaluators_still_run(tmp_path):
         evaluator = evaluation.TripletEvaluator(["find"], ["find"], ["other"])
         trainer = make(tmp_path, options={"evaluator": evaluator}, per_device_eval_batch_size=2)
         assert trainer.evaluate()["eval_cosine_accuracy"] == 1
-        found = trainer.evaluate(data_sets())
+        found = trainer.evaluate(DatasetDict(data_sets()))
         for name, rows in ROWS.items():
             assert found[f"eval_{name}_loss"] == pytest.approx(sum(rows) / len(rows))
 

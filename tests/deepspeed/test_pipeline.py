@@ -11,17 +11,9 @@ from torch import nn
 
 import mpcl
 from mpcl.integrations.deepspeed import PipelineLoss, cached_backward
-from tests.deepspeed.engines import (
-    LEARNING_RATE,
-    allow_fp16,
-    check_step,
-    even_batch_split,
-    is_unchanged,
-    pairs,
-    pipeline,
-    weights,
-)
+from tests.deepspeed.steps import check_step, even_batch_split, pairs, pipeline
 from tests.harness.compare import assert_equal
+from tests.harness.engines.deepspeed import LEARNING_RATE, allow_fp16, is_unchanged, weights
 from tests.harness.ranks import run_ranks
 from tests.harness.simulation import duration, most_graphs, recording_work
 from tests.layouts.table import CASES

@@ -12,7 +12,7 @@ from mpcl.integrations.deepspeed import (
     load_tower,
     save_tower,
 )
-from tests.deepspeed.engines import allow_fp16, initialize, is_unchanged, weights
+from tests.harness.engines.deepspeed import allow_fp16, initialize, is_unchanged, weights
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import failing
 from tests.step.separate import CLIP_NORM, Job

@@ -12,18 +12,17 @@ from megatron.core import parallel_state, tensor_parallel
 import mpcl
 from mpcl.integrations.deepspeed import MegatronMpu, cached_backward, check_engine, private
 from mpcl.integrations.megatron import cpu_mode
-from tests.deepspeed.engines import (
+from tests.deepspeed.steps import check_step
+from tests.harness.compare import assert_equal, relative_error
+from tests.harness.engines.deepspeed import (
     LEARNING_RATE,
     allow_fp16,
-    check_step,
     initialize,
     is_unchanged,
     weights,
 )
-from tests.harness.compare import assert_equal, relative_error
 from tests.harness.ranks import run_ranks
 from tests.harness.stateful import OwnRows, closing_over_a_queue
-from tests.layouts.deepspeed_engine import two_passes
 from tests.layouts.towers import CLIP, Batch, Block, OneProcess, Towers, failing, own_generator
 
 UNEVEN = [[2, 3, 1], [4]]
@@ -32,6 +31,12 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 def towers():
     return Towers(dtype=torch.float32)
+
+
+def two_passes(engine, loss, chunks, **options):
+    value = cached_backward(engine, loss, chunks, **options)
+    engine.step()
+    return value
 
 
 def check_two_passes(engine, replica, dtype=torch.float32, loss=None, **options):

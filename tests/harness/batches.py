@@ -1,6 +1,7 @@
 """Seeded global batches, their split over ranks, and their dense float64 results."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,8 @@ class Batch:
     arguments: dict
     split: list
     options: dict = field(default_factory=dict)
+    # With these, a MatryoshkaLoss is around the loss: each prefix's weight, by its width.
+    prefixes: dict | None = None
 
     def __repr__(self):
         return f"{self.loss}({self.options}) on {list(self.arguments)}, split {self.split}"
@@ -63,12 +66,22 @@ class Batch:
         if self.loss == "swav_loss":
             common.pop("exchange", None)
             return mpcl.swav_loss(**arguments, **self.options, **common)
-        return getattr(mpcl, self.loss)(**self.options, **common)(**arguments)
+        loss = getattr(mpcl, self.loss)(**self.options, **common)
+        if self.prefixes:
+            loss = mpcl.MatryoshkaLoss(loss, [*self.prefixes], [*self.prefixes.values()])
+        return loss(**arguments)
 
     def dense(self, dtype=torch.float64):
         """The value and gradients in float64, from the inputs as they round to `dtype`."""
         arguments = leaves(leaves(self.arguments, dtype), torch.float64)
-        value = (DENSE | FORMULAS)[self.loss](**arguments, **self.options)
+        function = partial((DENSE | FORMULAS)[self.loss], **self.options)
+        if self.prefixes:
+            features, value = list(arguments.items())[:2], 0
+            for width, weight in self.prefixes.items():
+                cut = {name: F.normalize(x[:, :width]) for name, x in features}
+                value += weight * function(**arguments | cut)
+        else:
+            value = function(**arguments)
         return value.detach(), gradients(value, arguments)
 
     def check(self, rank=0, dtype=torch.float64, frozen=(), tolerance=None, **common):
@@ -157,26 +170,27 @@ def make_batch(loss, split, *, width=5, seed=0, given=(), run=2, scale=4.0, **op
     return Batch(loss, arguments | {name: optional[name] for name in given}, list(split), options)
 
 
+_IDS = ("image_ids", "text_ids")
+_EXTRAS = ("passage_counts", "query_ids", "passage_ids", "teacher_scores")
+# Each loss bare, and with all its options at once.
+OPTIONS = [
+    *((loss, {}) for loss in DENSE),
+    ("ClipLoss", {"given": _IDS, "label_smoothing": 0.1}),
+    ("ClipLoss", {"given": _IDS, "label_smoothing": 0.2, "duplicates": "ignore"}),
+    ("SigLipLoss", {"given": _IDS}),
+    ("SigLipLoss", {"given": _IDS, "duplicates": "ignore"}),
+    ("RetrievalLoss", {"given": _EXTRAS, "all_pairs": True, "margin": 0.3}),
+    ("swav_loss", {"given": ("queue_scores",), "hard": True, "sinkhorn_iters": 7}),
+]
+
+
 def every_option(split, seed=0, **shape):
-    """Each loss bare, and with all its options at once."""
-    ids = ("image_ids", "text_ids")
-    retrieval = ("passage_counts", "query_ids", "passage_ids", "teacher_scores")
-    settings = [
-        *((loss, {}) for loss in DENSE),
-        ("ClipLoss", {"given": ids, "label_smoothing": 0.1}),
-        ("ClipLoss", {"given": ids, "label_smoothing": 0.2, "duplicates": "ignore"}),
-        ("SigLipLoss", {"given": ids}),
-        ("SigLipLoss", {"given": ids, "duplicates": "ignore"}),
-        ("RetrievalLoss", {"given": retrieval, "all_pairs": True, "margin": 0.3}),
-        ("swav_loss", {"given": ("queue_scores",), "hard": True, "sinkhorn_iters": 7}),
-    ]
-    return [make_batch(loss, split, seed=seed, **shape, **options) for loss, options in settings]
+    return [make_batch(loss, split, seed=seed, **shape, **options) for loss, options in OPTIONS]
 
 
 def every_formula(split, seed=0, **shape):
     """The same for the other losses, and for retrieval's directions and hardness."""
     every_way = ("query_to_doc", "query_to_query", "doc_to_query", "doc_to_doc")
-    extras = ("passage_counts", "query_ids", "passage_ids", "teacher_scores")
     masks = ("query_mask", "passage_mask", "passage_counts", "passage_ids")
 
     def hardness(mode):
@@ -190,7 +204,7 @@ def every_formula(split, seed=0, **shape):
         ("RetrievalLoss", both_ways | hardness("hard")),
         (
             "RetrievalLoss",
-            {"directions": every_way, "given": extras, "margin": 0.3, **hardness("all")},
+            {"directions": every_way, "given": _EXTRAS, "margin": 0.3, **hardness("all")},
         ),
         ("GistLoss", relative | {"given": ["passage_counts"]}),
         ("GistLoss", {"margin": 0.1, "contrast_positives": False}),

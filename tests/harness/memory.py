@@ -1,12 +1,19 @@
 """Watches the tensors that operations make, and has one of them run out of memory."""
 
+import itertools
 import sys
+import traceback
+from functools import cache
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.harness import strict
 
+
+@cache
 def _allocates(operation):
     returns = operation._schema.returns
     is_view = operation is torch.ops.aten._unsafe_view.default
@@ -22,6 +29,29 @@ class largest_tensor(TorchDispatchMode):
         for x in tree_leaves(result) if _allocates(operation) else ():
             self.bytes = max(self.bytes, getattr(x, "nbytes", 0))
         return result
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most that new tensors hold at one time. A profiler would miss frees on gloo's threads."""
+
+    def __init__(self, existing):
+        super().__init__()
+        self.live, self.peak = {StorageWeakRef(x.untyped_storage()): 0 for x in existing}, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        # Strict mode copies each message, to see that nothing touches it before the wait.
+        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 5)
+        is_checks_copy = any(frame.f_globals is vars(strict) for frame, _ in callers)
+        if isinstance(result, torch.Tensor) and not is_checks_copy:
+            storage = result.untyped_storage()
+            self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
+            self.live.setdefault(StorageWeakRef(storage), storage.nbytes())
+            self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+    def held(self):
+        return sum(size for ref, size in self.live.items() if not ref.expired())
 
 
 class out_of_memory(TorchDispatchMode):

@@ -4,6 +4,7 @@ Every job runs in strict mode, and fails on a breach of NCCL's rules.
 """
 
 import gc
+import io
 import json
 import multiprocessing
 import os
@@ -74,6 +75,51 @@ def rank_outcomes(world_size, function, *args, timeout=120, stop_on_error=False)
         return outcomes
 
 
+def from_every_rank(x, group=None):
+    """Each rank's `x`, in a list. Without a process group, this one's."""
+    if not dist.is_initialized():
+        return [x]
+    found = [None] * dist.get_world_size(group)
+    dist.all_gather_object(found, _dumps(x), group)
+    return list(map(pickle.loads, found))
+
+
+def merged(items, group=None):
+    """The union of every rank's dict."""
+    return {key: value for part in from_every_rank(items, group) for key, value in part.items()}
+
+
+def from_rank_0(function):
+    """Rank 0 alone calls `function`, and every rank gets the result."""
+    found = [_dumps(function()) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(found)
+    return pickle.loads(found[0])
+
+
+class _Pickler(pickle.Pickler):
+    """Writes a tensor as a list. torch's own way makes an archive of each, which is slow."""
+
+    def reducer_override(self, x):
+        if isinstance(x, torch.Tensor):
+            return _tensor, (x.tolist(), x.dtype, tuple(x.shape))
+        return NotImplemented
+
+
+def _tensor(values, dtype, shape):
+    return torch.tensor(values, dtype=dtype).view(shape)
+
+
+def _dumps(x):
+    _Pickler(file := io.BytesIO()).dump(x)
+    return file.getvalue()
+
+
+def idle_until_done(ranks):
+    """This rank stays alive and silent, as a stuck one would, until those ranks have ended."""
+    while not all(Path(os.environ["RANKS_FOLDER"], f"outcome{rank}").exists() for rank in ranks):
+        time.sleep(0.05)
+
+
 def _read_log(file):
     # A rank that was killed may have left half a line.
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
@@ -92,6 +138,7 @@ def _join(processes, timeout, stop_on_error):
 def _rank_main(rank, world_size, folder, function, args):
     gc.freeze()  # a collection would copy every page of the test process's objects
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
+    os.environ["RANKS_FOLDER"] = str(folder)
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"))
     dist.init_process_group(

@@ -1,6 +1,5 @@
-"""The two axes of the layout test: what a row is, and the losses that every row runs."""
+"""The losses that every row of the layout test runs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,21 +13,6 @@ from mpcl.losses import reference
 STEPS = 2
 WIDTH = 6
 PROTOTYPES = F.normalize(torch.arange(5.0 * WIDTH, dtype=torch.float64).square().sin().view(5, -1))
-
-
-@dataclass(frozen=True)
-class Layout:
-    """One row. `name` is its line in docs/layouts.md.
-
-    `run(rank, cases)` runs on each of `ranks` forked ranks. For every case it trains for STEPS
-    steps with dropout on, and yields `(case, step, what, actual, one process's)` for the value and
-    for each parameter's gradient or update.
-    """
-
-    name: str
-    ranks: int
-    tolerance: float
-    run: Callable
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.harness.compare import assert_equal
+from tests.harness.engines.base import whole
+from tests.harness.ranks import merged
 from tests.layouts.table import CASES, WIDTH
 
 CLIP = CASES[0]
@@ -63,8 +65,8 @@ class Head(nn.Module):
 
 class Towers(nn.Sequential):
     def __init__(self, case=CLIP, dtype=torch.float64):
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
             super().__init__(*map(Block, range(DEPTH)), Head(case))
         self.to(dtype)
 
@@ -80,7 +82,8 @@ class Batch:
         a, b = torch.randn(2, total, WIDTH, generator=torch.Generator().manual_seed(seed))
         self.whole = (a.to(dtype), b.to(dtype), torch.arange(total))
         _drawn.clear()
-        torch.manual_seed(1000 * seed + (dist.get_rank() if dist.is_initialized() else 0))
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        torch.default_generator.manual_seed(1000 * seed + rank)
 
     def chunks(self, replica):
         sizes = [rows for own in self.split for rows in own]
@@ -99,7 +102,7 @@ class OneProcess:
     """The whole batch in float64 through a dense loss, with the masks that the ranks drew."""
 
     def __init__(self, case=CLIP, group=None):
-        self.model, self.dense, self.group = Towers(case), case.dense(), group
+        self.case, self.model, self.dense, self.group = case, Towers(case), case.dense(), group
 
     def solve(self, batch, weights=None):
         """The value and the gradients, at `weights` or at those of a new model."""
@@ -117,21 +120,23 @@ class OneProcess:
     def check(self, batch, value, model, tolerance=1e-10, factor=1):
         expected, gradients = self.solve(batch)
         assert_equal(value, expected, tolerance, "value")
-        for (name, gradient), p in zip(gradients.items(), model.parameters(), strict=True):
-            assert_equal(whole(p.grad), factor * gradient, tolerance, name)
+        found = whole({name: p.grad for name, p in model.named_parameters()}).values()
+        for (name, gradient), x in zip(gradients.items(), found, strict=True):
+            assert_equal(x, factor * gradient, tolerance, name)
 
-
-def merged(items, group=None):
-    """The union of every rank's dict."""
-    if not dist.is_initialized():
-        return dict(items)
-    parts = [None] * dist.get_world_size(group)
-    dist.all_gather_object(parts, items, group)
-    return {key: value for part in parts for key, value in part.items()}
-
-
-def whole(x):
-    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().clone()
+    def check_update(self, engine, batch, take_step, tolerance, clip=None):
+        """`take_step()` returns the value, and moves the engine's weights as SGD would."""
+        before, value = engine.weights(), take_step()
+        expected, gradients = self.solve(batch, before)
+        assert_equal(value, expected, tolerance, f"{self.case}, value")
+        factor, after = -engine.learning_rate, engine.weights()
+        if clip:
+            norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm()
+            assert norm > 2 * clip, "the gradient is too small to be clipped"
+            factor *= clip / (norm + 1e-6)
+        for name, gradient in gradients.items():
+            update = after[name] - before[name]
+            assert_equal(update, factor * gradient, tolerance, f"{self.case}, {name}")
 
 
 @contextmanager

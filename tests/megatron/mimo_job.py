@@ -12,8 +12,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
     finalize_model_grads,
 )
 from megatron.core.hyper_comm_grid import HyperCommGrid
@@ -25,7 +23,6 @@ from megatron.core.models.mimo.submodules.audio import AudioModalitySubmodules
 from megatron.core.models.mimo.submodules.vision import VisionModalitySubmodules
 from megatron.core.models.vision.clip_vit_model import CLIPViTModel
 from megatron.core.models.vision.vit_layer_specs import get_vit_layer_with_local_spec
-from megatron.core.optimizer import OptimizerConfig
 from megatron.core.pipeline_parallel.multimodule_communicator import MultiModulePipelineCommunicator
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import (
@@ -37,16 +34,25 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from torch import nn
 
 import mpcl
-from mpcl.integrations.megatron import as_embedder, cpu_mode, global_batch_schedule
+from mpcl.integrations.megatron import as_embedder, global_batch_schedule
 from mpcl.integrations.megatron.private import make_memory_buffer
 from mpcl.step import patched
 from tests.harness.compare import assert_equal
-from tests.harness.ranks import run_ranks
+from tests.harness.engines.megatron import (
+    Megatron,
+    dense_optimizer,
+    dense_update,
+    groups_of_one,
+    run_megatron,
+    shard,
+)
+from tests.harness.ranks import from_every_rank, from_rank_0
+from tests.megatron.job import SHARDED
 
 # The rows of one microbatch, over all replicas. A query's passage is the next row.
 ROWS, MICROBATCHES, LENGTH, LAYERS = 4, 4, 8, 4
 # With so large an epsilon, Adam's update shows the gradient's size.
-LR, EPS, CLIP_NORM = 0.05, 0.05, 0.2
+CLIP_NORM = 0.2
 # Dropout tells the modules apart by their widths.
 WIDTHS = {"images": 4, "audio": 6, "language": 8}
 TOKENS = {"images": 14, "audio": 15}
@@ -193,11 +199,7 @@ def on_ranks(work, **shapes):
         placed[name] = shape._replace(offset=end if shape.offset is None else shape.offset)
         end = placed[name].offset + shape.tp * shape.cp * shape.dp * shape.pp
 
-    def main(_):
-        with cpu_mode():
-            return work(Cluster(placed))
-
-    return run_ranks(end, main, timeout=40)
+    return run_megatron(end, lambda _: work(Cluster(placed)))
 
 
 class Cluster:
@@ -213,9 +215,7 @@ class Cluster:
         self.own = {name: x for name, x in self.groups.items() if x}
         self.is_separate, self.attends = len(self.own) < len(shapes), shapes["language"].cp == 1
         make_memory_buffer()
-        alone, _ = dist.new_subgroups(1)
-        names = ProcessGroupCollection.__dataclass_fields__
-        self.alone = ProcessGroupCollection(**dict.fromkeys(names, alone))
+        self.alone = groups_of_one()
         # Tensor-parallel peers draw alike, in any module.
         widest = max(self.own.values(), key=lambda x: x.tp.size())
         seed = 1 + dist.get_process_group_ranks(widest.tp)[0]
@@ -223,7 +223,7 @@ class Cluster:
         torch.manual_seed(seed)
 
 
-class Job:
+class Job(Megatron):
     """
     Args:
         frozen: a pattern for the parameters that do not learn.
@@ -236,8 +236,8 @@ class Job:
         self, cluster, keep="auto", *, pooling="last", frozen="$^", virtual=None,
         apart=False, config=None, ddp=None, bridge=None, adam=False, once=0,
     ):  # fmt: skip
-        self.cluster, self._pooling, self._frozen, self.steps = cluster, pooling, frozen, 0
-        self.schedule = global_batch_schedule(mpcl.RetrievalLoss(), keep=keep, once=once)
+        self.cluster, self._pooling, self._frozen = cluster, pooling, frozen
+        schedule = global_batch_schedule(mpcl.RetrievalLoss(), keep=keep, once=once)
         groups, own, shapes = cluster.groups, cluster.own, cluster.shapes
         is_uneven = not cluster.is_separate and len(set(shapes.values())) > 1
         config = {"variable_seq_lengths": cluster.is_separate, **(config or {})}
@@ -247,30 +247,24 @@ class Job:
             name: config_of(name, x, virtual if name == "language" else None, **config)
             for name, x in groups.items()
         }
-        self.configs, self.config = configs, configs["language"]
+        self.configs, self._masks, ddp = configs, {}, ddp or {}
         grids = cluster.grids if cluster.is_separate or is_uneven else None
         stages = range(virtual) if virtual else [None]
         self.chunks = [stock_model(groups, configs, grids, x, cluster.attends) for x in stages]
         as_embedder(self.chunks, 4, pooling=pooling)
-        self.parameters = {n: x for chunk in self.chunks for n, x in whole_names(chunk).items()}
-        for name, x in self.parameters.items():
-            shape = list(x.shape)
+        parameters = {n: x for chunk in self.chunks for n, x in whole_names(chunk).items()}
+        for name, x in parameters.items():
+            shape, tp = list(x.shape), own[module_of(name)].tp
             if getattr(x, "tensor_model_parallel", False):
-                shape[x.partition_dim] *= own[module_of(name)].tp.size()
-            x.data = self._shard(name, first_value(name, shape)).to(x.dtype, copy=True)
+                shape[x.partition_dim] *= tp.size()
+            x.data = shard(x, first_value(name, shape), tp).to(x.dtype, copy=True)
             x.requires_grad = not re.search(frozen, name)
-
-        self.wrappers = []
+        super().__init__(configs["language"], parameters, schedule)
 
         def wrapped(name, module):
             if not any(x.requires_grad for x in module.parameters()):
                 return module
-            options = DistributedDataParallelConfig(**ddp or {})
-            module = DistributedDataParallel(
-                configs[name], options, module, pg_collection=own[name]
-            )
-            self.wrappers.append(module)
-            return module
+            return self.wrap(module, own[name], configs[name], **ddp)
 
         if apart or cluster.is_separate:
             self.model = self.chunks
@@ -281,9 +275,7 @@ class Job:
                     chunk.language_model = wrapped("language", chunk.language_model)
         else:
             self.model = [wrapped("language", chunk) for chunk in self.chunks]
-        if (ddp or {}).get("overlap_grad_reduce"):
-            no_syncs = [chunk.no_sync for chunk in self.model]
-            self.config.no_sync_func = no_syncs if virtual else no_syncs[0]
+        self.overlap(**ddp)
 
         if cluster.is_separate:
             topology = {name: ["language"] * (name != "language") for name in groups}
@@ -295,12 +287,10 @@ class Job:
         else:
             link, given = P2PCommunicator(own["language"].pp, self.config), own["language"]
         self.keywords = {"p2p_communicator": link, "pg_collection": given}
-        self._masks, self.optimizer = {}, None
         if adam:
-            options = {"lr": LR, "adam_eps": EPS, "weight_decay": 0.0, "clip_grad": CLIP_NORM}
-            for name in ("use_distributed_optimizer", "overlap_param_gather"):
-                options[name] = getattr(self.wrappers[0].ddp_config, name)
-            self.optimizer = get_mimo_optimizer(self.chunks[0], OptimizerConfig(**options))
+            options = {name: ddp[name] for name in SHARDED if name in ddp}
+            options = self.adam(clip_grad=CLIP_NORM, **options)
+            self.optimizer = get_mimo_optimizer(self.chunks[0], options)
 
     def batches(self):
         """This rank's rows of each microbatch."""
@@ -326,58 +316,36 @@ class Job:
 
     def forward_backward(self, **changes):
         self._masks.clear()
-        for wrapper in self.wrappers:
-            wrapper.zero_grad_buffer()
-        keywords = {
-            "forward_step_func": self.forward_step,
-            "data_iterator": [self.batches() for _ in self.model],
-            "model": self.model,
-            "num_microbatches": MICROBATCHES,
-            "seq_length": LENGTH,
-            "micro_batch_size": ROWS // self.cluster.shapes["language"].dp,
-        }
-        return self.schedule(**keywords | self.keywords | changes)
+        return self.run_schedule(
+            list(self.batches()),
+            changes,
+            forward_step_func=self.forward_step,
+            seq_length=LENGTH,
+            micro_batch_size=ROWS // self.cluster.shapes["language"].dp,
+        )
 
     def assert_exact(self, steps=2, scale=1.0, evaluates=False):
         """The value and gradients are one process's. `evaluates` adds a forward-only run."""
-        dense = Dense(self.cluster, self._pooling, self._frozen, adam=bool(self.optimizer))
+        if dist.get_rank() == 0:
+            dense = Dense(self.cluster, self._pooling, self._frozen, self.optimizer)
         # An update is a small difference of float32 weights.
         tolerance = 1e-3 if self.optimizer else 1e-10
         for forward_only in [False] * steps + [True] * evaluates:
             results = self.forward_backward(forward_only=forward_only)
-            masks = [None] * dist.get_world_size()
-            dist.all_gather_object(masks, self._masks)
-            expected = [None]
-            if dist.get_rank() == 0:
-                expected = [dense.step(self.steps, masks)]
-            dist.broadcast_object_list(expected)
-            (value, expected), language = expected[0], self.cluster.groups["language"]
+            masks, language = from_every_rank(self._masks), self.cluster.groups["language"]
+            expected = from_rank_0(lambda masks=masks: dense.step(self.steps, masks))
             is_last = bool(language) and language.pp.rank() == language.pp.size() - 1
             assert len(results) == MICROBATCHES * is_last
             for result in results:
-                assert_equal(result["loss"][0], value, tolerance, "loss")
-            for name, found in self._update(scale).items() if not forward_only else ():
-                assert_equal(found, self._shard(name, expected[name]), tolerance, name)
-            self.steps += 1
+                assert_equal(result["loss"][0], expected["loss"], tolerance, "loss")
+            for name, found in self.update(scale).items() if not forward_only else ():
+                x, tp = self.parameters[name], self.cluster.own[module_of(name)].tp
+                assert_equal(found, shard(x, expected[name], tp), tolerance, name)
 
-    def _update(self, scale):
-        """Returns the gradients, or what Megatron's optimizer has added to the weights."""
-        learning = {name: x for name, x in self.parameters.items() if x.requires_grad}
-        if not self.optimizer:
-            for x in learning.values():
-                x.data -= LR * x.main_grad / scale
-            return {name: x.main_grad / scale for name, x in learning.items()}
-        before = {name: x.detach().clone() for name, x in learning.items()}
-        has_stepped, norm, _ = self.optimizer.step()
-        assert has_stepped and norm > CLIP_NORM
-        self.optimizer.zero_grad()
+    def weights(self):
+        """Its optimizer is one for each module, so the stale shards are fetched."""
         self.chunks[0].start_param_sync(force_sync=True)
-        return {name: x.detach() - before[name] for name, x in learning.items()}
-
-    def _shard(self, name, whole):
-        x, tp = self.parameters[name], self.cluster.own[module_of(name)].tp
-        is_split = getattr(x, "tensor_model_parallel", False)
-        return whole.chunk(tp.size(), x.partition_dim)[tp.rank()] if is_split else whole
+        return {name: x.detach().clone() for name, x in self.parameters.items()}
 
     @contextmanager
     def _noting_masks(self, number, chunk):
@@ -417,7 +385,8 @@ class Dense:
             x.data = first_value(name, x.shape)
             x.requires_grad = not (re.search(frozen, name) or "output_layer" in name)
         self._learning = {name: x for name, x in self._parameters.items() if x.requires_grad}
-        self._adam = adam and torch.optim.Adam(self._learning.values(), LR, eps=EPS)
+        self._optimizer = dense_optimizer(self._learning.values(), adam)
+        self._clip = adam and CLIP_NORM
 
     def step(self, step, masks):
         masks, features = {place: x for theirs in masks for place, x in theirs.items()}, []
@@ -431,16 +400,7 @@ class Dense:
         a, b, scale = pairs((F.normalize(torch.stack(features) @ weight.T), log_scale.exp()))
         logits, labels = scale * a @ b.T, torch.arange(len(a))
         value = F.cross_entropy(logits, labels)
-        learning = self._learning
-        optimizer = self._adam or torch.optim.SGD(learning.values(), LR)
-        optimizer.zero_grad()
-        value.backward()
-        if self._adam:
-            nn.utils.clip_grad_norm_(learning.values(), CLIP_NORM)
-        before = {name: x.detach().clone() for name, x in learning.items()}
-        optimizer.step()
-        changes = {n: x.detach() - before[n] if self._adam else x.grad for n, x in learning.items()}
-        return value.detach(), changes
+        return dense_update(value, self._learning, self._optimizer, self._clip)
 
     def _dropout(self, masks, number):
         calls = defaultdict(lambda: defaultdict(list))

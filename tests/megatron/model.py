@@ -13,9 +13,10 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
 from mpcl.integrations.megatron import ContrastiveHead, TowerPacking
+from tests.harness.engines.megatron import shard
 from tests.layouts.table import WIDTH
 
-LAYERS, HIDDEN, ROWS, FEATURES, DROPOUT = 4, 8, 2, 3, 0.2
+HIDDEN, ROWS, FEATURES, DROPOUT = 8, 2, 3, 0.2
 
 
 def make_batch(number, lengths, dtype=torch.float64):
@@ -56,7 +57,8 @@ class Perceptron(nn.Module):
 class Tower(nn.Module):
     def __init__(self, config, groups, width, blocks, stage, stages, vp_stage):
         super().__init__()
-        self.first_layer = stage * LAYERS // stages
+        depth = config.num_layers // stages
+        self.first_layer = stage * depth
         self.embed = nn.Linear(FEATURES, width) if stage == 0 else None
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel
@@ -69,7 +71,7 @@ class Tower(nn.Module):
                 config, spec, **ends, pg_collection=groups, vp_stage=vp_stage
             )
         else:
-            self.layers.extend(Perceptron(config, groups, width) for _ in range(LAYERS // stages))
+            self.layers.extend(Perceptron(config, groups, width) for _ in range(depth))
 
     def forward(self, x):
         x = x if self.embed is None else self.embed(x)
@@ -100,7 +102,7 @@ class Stage(nn.Module):
         self.to(config.params_dtype)
         with torch.no_grad():
             for name, parameter in self.whole_names().items():
-                parameter.copy_(self.shard(parameter, self._initial(name, parameter)))
+                parameter.copy_(shard(parameter, self._initial(name, parameter), groups.tp))
 
     def set_input_tensor(self, tensors):
         self.received = tensors
@@ -135,13 +137,6 @@ class Stage(nn.Module):
 
         pattern = r"(layers|local_experts)\.(\d+)"
         return {re.sub(pattern, renumber, name): x for name, x in self.named_parameters()}
-
-    def shard(self, parameter, whole):
-        """This rank's part of a tensor that is shaped like the unsplit parameter."""
-        if not getattr(parameter, "tensor_model_parallel", False):
-            return whole
-        tp = self.pg_collection.tp
-        return whole.chunk(tp.size(), parameter.partition_dim)[tp.rank()]
 
     def _initial(self, name, parameter):
         shape = list(parameter.shape)

@@ -9,9 +9,8 @@ from mpcl.integrations.megatron import global_batch_schedule
 from mpcl.integrations.megatron.tape import trackers
 from mpcl.step import RandomState
 from tests.harness.compare import TOLERANCE, assert_equal
-from tests.layouts.megatron_engine import MOE, RECOMPUTE
 from tests.layouts.table import ONCE_CASES
-from tests.megatron.job import Job, Setup
+from tests.megatron.job import MOE, RECOMPUTE, Job, Setup
 from tests.megatron.test_forwards import Apart
 
 CASE = ONCE_CASES[0]

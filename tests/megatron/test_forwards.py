@@ -8,11 +8,9 @@ import torch
 
 import mpcl
 from mpcl.integrations.megatron import global_batch_schedule
-from tests.harness.compare import assert_equal
 from tests.harness.counts import counting_handshakes
-from tests.layouts.megatron_engine import OVERLAP
 from tests.layouts.table import CASES, ONCE_CASES, STEPS
-from tests.megatron.job import Job, Setup, assert_exact
+from tests.megatron.job import OVERLAP, Job, Setup, assert_exact
 
 CLIP = CASES[0]
 
@@ -64,9 +62,7 @@ def test_once_and_towers_apart_with_ids_and_uneven_ranks(virtual):
             parts = len(job.model)
             assert job.forwards == Counter(first=4 * parts, replays=(4 - once - keep) * parts)
             assert len(job.handshakes) <= 5 or case.inner
-            for actual, expected in zip(found, job.one_process(STEPS, job.dense), strict=True):
-                for what, x in actual.items():
-                    assert_equal(x, expected[what], 1e-10, f"{case}, {what}")
+            job.check(found, job.dense)
 
     Setup(pp=2, dp=2, virtual=virtual, ddp=OVERLAP).run(work)
 

@@ -12,9 +12,9 @@ from tests.layouts.table import CASES
 from tests.megatron.job import Job, Setup, assert_exact
 
 LAYOUTS = {
-    "forward_backward_no_pipelining": Setup(),
-    "forward_backward_pipelining_without_interleaving": Setup(pp=2),
-    "forward_backward_pipelining_with_interleaving": Setup(pp=2, virtual=2),
+    "forward_backward_no_pipelining": Setup(microbatches=2),
+    "forward_backward_pipelining_without_interleaving": Setup(microbatches=2, pp=2),
+    "forward_backward_pipelining_with_interleaving": Setup(microbatches=2, pp=2, virtual=2),
 }
 
 

@@ -12,25 +12,16 @@ from mpcl.integrations.megatron import global_batch_schedule, settings
 from mpcl.step import patched
 from tests.harness.compare import assert_equal
 from tests.harness.simulation import duration, most_graphs, recording_work
-from tests.layouts.megatron_engine import MOE, RECOMPUTE
 from tests.layouts.table import CASES
 from tests.layouts.towers import failing
-from tests.megatron import job as jobs
 from tests.megatron import model
-from tests.megatron.job import Job, Setup
+from tests.megatron.job import MOE, RECOMPUTE, Job, Setup
 
 CLIP = CASES[0]
 
 
-def check(job, steps, found=None):
-    found = found or [job.step() for _ in range(steps)]
-    for actual, expected in zip(found, job.one_process(steps), strict=True):
-        for what, x in actual.items():
-            assert_equal(x, job.shard(what, expected[what]), 1e-5, what)
-
-
 @pytest.mark.parametrize("stages", [4, pytest.param(8, marks=pytest.mark.slow)])
-def test_the_simulated_cost_is_the_least_that_an_exact_step_can_have(stages, monkeypatch):
+def test_the_simulated_cost_is_the_least_that_an_exact_step_can_have(stages):
     def work(cluster):
         job, orders = Job(cluster, CLIP), []
         for schedule in [job.schedule] * 3 + [global_batch_schedule(CLIP.loss(), keep=0)]:
@@ -40,8 +31,6 @@ def test_the_simulated_cost_is_the_least_that_an_exact_step_can_have(stages, mon
             orders.append(order)
         return orders
 
-    for module in (model, jobs):
-        monkeypatch.setattr(module, "LAYERS", stages)
     first, _, warm, none = zip(*Setup(pp=stages, microbatches=8).run(work), strict=True)
     plain = 3 * (8 + stages - 1)
     in_flight = list(range(stages, 0, -1))
@@ -57,7 +46,7 @@ def test_out_of_memory_on_one_stage_is_recovered_from():
         for call in (1, 0, 3, 2):
             with failing(job.stages[0].towers[1], call, is_culprit, torch.OutOfMemoryError):
                 found.append(job.step())
-        check(job, 4, found)
+        job.check(found, tolerance=1e-5)
 
     Setup(pp=2, dp=2).run(work)
 

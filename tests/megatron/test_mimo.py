@@ -13,6 +13,7 @@ from mpcl.integrations.megatron import as_embedder, embed_dataset, global_batch_
 from mpcl.step import patched
 from tests.harness.compare import assert_equal, relative_error
 from tests.harness.docs import blocks, run_python
+from tests.megatron.job import PER_TOKEN, SHARDED
 from tests.megatron.mimo_job import (
     LENGTH,
     ROWS,
@@ -28,8 +29,6 @@ from tests.megatron.mimo_job import (
 )
 
 OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 100}
-SHARDED = {"use_distributed_optimizer": True, "overlap_param_gather": True}
-PER_TOKEN = {"calculate_per_token_loss": True}
 # Where the dense model could not be given the ranks' masks.
 DRY = {"hidden_dropout": 0}
 
@@ -221,5 +220,5 @@ def test_the_head_finds_the_padding_or_the_model_is_refused():
 
 
 def test_the_guides_script(tmp_path):
-    (script,) = (x for x in blocks("docs/multimodal.md") if "MimoModel" in x.code)
+    (script,) = (x for x in blocks("docs/multimodal.md") if "test_mimo.py" in (x.marker or ""))
     run_python(script.code, tmp_path, ranks=3)

@@ -13,9 +13,8 @@ from mpcl.integrations.megatron import global_batch_schedule, runs_tower
 from mpcl.losses import reference
 from mpcl.step import Step, patched
 from tests.harness.compare import assert_equal
-from tests.layouts.megatron_engine import OVERLAP
 from tests.layouts.table import ONCE_CASES
-from tests.megatron.job import Job, Setup, whole_batch
+from tests.megatron.job import OVERLAP, Job, Setup, whole_batch
 from tests.megatron.model import HIDDEN
 
 SIGLIP = ONCE_CASES[0]
@@ -79,13 +78,11 @@ class Split(Job):
                 del self.masks[place]
         return output, arguments
 
-    def check(self, steps=2):
+    def train(self, steps=2):
         found = [self.step() for _ in range(steps)]
         for stage in self.stages:
             assert stage.seen.tolist() == [4 * steps] * 2
-        for actual, expected in zip(found, self.one_process(steps, dense), strict=True):
-            for what, x in actual.items():
-                assert_equal(x, expected[what], 1e-10, what)
+        self.check(found, dense)
         return {key: count / len(self.model) for key, count in self.forwards.items()}
 
 
@@ -93,11 +90,11 @@ class Split(Job):
 def test_a_term_on_the_first_towers_turn_is_exact_whether_or_not_it_is_announced(virtual):
     def work(cluster):
         job = Split(cluster, announces=True)
-        assert job.check() == {(0,): 4, (1,): 8}
+        assert job.train() == {(0,): 4, (1,): 8}
         for results in job.forward_backward():
             assert results.keys() == {"loss", "caption", "spread"}
-        assert Split(cluster).check() == {(0, 1): 8}
-        assert Split(cluster, keep=1, one_at_a_time=True).check() == {(0,): 8, (1,): 7}
+        assert Split(cluster).train() == {(0, 1): 8}
+        assert Split(cluster, keep=1, one_at_a_time=True).train() == {(0,): 8, (1,): 7}
 
     Setup(pp=2, dp=2, virtual=virtual, ddp=OVERLAP).run(work)
 

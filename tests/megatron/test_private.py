@@ -22,10 +22,9 @@ from mpcl.integrations.megatron import (
     settings,
 )
 from mpcl.step import patched
-from tests.layouts.megatron_engine import MOE
 from tests.layouts.table import CASES
 from tests.megatron.conftest import HAS_PRETRAIN
-from tests.megatron.job import Job, Setup
+from tests.megatron.job import MOE, Job, Setup
 from tests.megatron.test_silent_cases import one_pass
 
 BUILD = "_build_optimizer_group_ranges"

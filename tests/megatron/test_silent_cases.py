@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, rerun_state_machine
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.package_info import MINOR
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import get_cuda_rng_tracker
@@ -23,9 +22,8 @@ from mpcl.integrations.megatron import (
 from mpcl.losses import reference
 from mpcl.step import patched
 from tests.harness.compare import assert_equal
-from tests.layouts.megatron_engine import MOE, PER_TOKEN
 from tests.layouts.table import CASES
-from tests.megatron.job import Job, Setup, assert_exact, whole_batch, worst_error
+from tests.megatron.job import MOE, PER_TOKEN, Job, Setup, assert_exact, whole_batch, worst_error
 
 CLIP, SIGLIP, _, SWAV, _ = CASES
 
@@ -294,9 +292,7 @@ def test_a_step_that_megatron_runs_again_leaves_swavs_state_as_one_run_would():
 def test_too_many_terms_for_bfloat16_sums_are_refused():
     def work(cluster):
         job = Job(cluster, CLIP, microbatches=33)
-        job.model = [
-            DistributedDataParallel(job.config, DistributedDataParallelConfig(), *job.stages)
-        ]
+        job.model = [job.wrap(*job.stages, grad_reduce_in_fp32=False)]
         with pytest.raises(ValueError, match=r"33 microbatches in bfloat16.*grad_reduce_in_fp32"):
             job.step()
 

@@ -6,26 +6,29 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
-from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer.module import Float16Module
 
 import mpcl
 from mpcl.integrations.megatron import (
     clipping_together,
-    cpu_mode,
     global_batch_schedule,
     tower_groups,
 )
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
-from tests.harness.ranks import run_ranks
+from tests.harness.engines.megatron import (
+    Megatron,
+    dense_optimizer,
+    dense_update,
+    groups_of_one,
+    run_megatron,
+    shard,
+)
+from tests.harness.ranks import from_every_rank
 from tests.layouts.towers import failing
-from tests.megatron.job import BETAS, EPS, LR, Setup
+from tests.megatron.job import Setup
 from tests.megatron.masks import DrawnMasks, GivenMasks
 from tests.megatron.model import FEATURES, HIDDEN, Stage
 
@@ -62,92 +65,58 @@ def batches(index, step, rows, dtype=torch.float64):
     return [{"number": (step, i), "x": part} for i, part in enumerate(x.split(rows, 1))]
 
 
-class Job:
+class Job(Megatron):
     def __init__(self, layouts, rows, name, groups, dtype=torch.float64, keep="auto", **optimizer):
-        self.index, self.groups, self.all_rows = NAMES.index(name), groups, rows
-        self.setup = setup = Setup(**layouts[name], dtype=dtype)
-        self.config, self.masks, self.steps = setup.transformer_config(), DrawnMasks(), 0
-        self.stage = OneTower(self.config, groups, self.masks, self.index)
-        self.parameters = {n: x for n, x in self.stage.whole_names().items() if x.requires_grad}
-        is_half = dtype == torch.float16
-        sharded = {"use_distributed_optimizer": optimizer.get("use_distributed_optimizer", False)}
-        self.model = DistributedDataParallel(
-            self.config,
-            DistributedDataParallelConfig(grad_reduce_in_fp32=is_half, **sharded),
-            Float16Module(self.config, self.stage) if is_half else self.stage,
-            pg_collection=groups,
-        )
-        self.optimizer = None
-        if dtype != torch.float64:
-            options = {"lr": LR, "adam_eps": EPS, "weight_decay": 0.0, "clip_grad": CLIP_NORM}
-            options |= {"adam_beta1": BETAS[0], "fp16": is_half, "params_dtype": dtype}
-            self.optimizer = get_megatron_optimizer(
-                OptimizerConfig(**options | optimizer),
-                [self.model],
-                use_gloo_process_groups=False,
-                pg_collection=groups,
-            )
-            self.config.grad_scale_func = self.optimizer.scale_loss
+        self.index, self.groups, self.all_rows, self.dtype = NAMES.index(name), groups, rows, dtype
+        config, self.masks = Setup(**layouts[name], dtype=dtype).transformer_config(), DrawnMasks()
+        self.stage = OneTower(config, groups, self.masks, self.index)
         self.towers = mpcl.SeparateTowers(mpcl.SigLipLoss())
-        self.schedule = global_batch_schedule(self.towers, keep=keep)
+        super().__init__(
+            config,
+            self.stage.whole_names(),
+            global_batch_schedule(self.towers, keep=keep),
+            {"pg_collection": groups, "p2p_communicator": P2PCommunicator(groups.pp, config)},
+        )
+        is_sharded = optimizer.get("use_distributed_optimizer", False)
+        self.model = [self.wrap(self.stage, groups, use_distributed_optimizer=is_sharded)]
+        if dtype != torch.float64:
+            options = optimizer | {"clip_grad": CLIP_NORM}
+            self.start_optimizer(options, use_gloo_process_groups=False, pg_collection=groups)
 
     def forward_backward(self, **changes):
         rows, dp = self.all_rows[self.index], self.groups.dp
         count = BATCH // rows // dp.size()
-        own = batches(self.index, self.steps, rows, self.setup.dtype)[count * dp.rank() :][:count]
-        self.model.zero_grad_buffer()
-        keywords = {
-            "forward_step_func": lambda data, model: (model(next(data)), lambda output: output),
-            "data_iterator": iter(own),
-            "model": self.model,
-            "num_microbatches": count,
-            "seq_length": LENGTH,
-            "micro_batch_size": rows,
-            "pg_collection": self.groups,
-            "p2p_communicator": P2PCommunicator(self.groups.pp, self.config),
-        }
-        return self.schedule(**keywords | changes)
+        return self.run_schedule(
+            batches(self.index, self.steps, rows, self.dtype)[count * dp.rank() :][:count],
+            changes,
+            forward_step_func=lambda data, model: (model(next(data)), lambda output: output),
+            seq_length=LENGTH,
+            micro_batch_size=rows,
+        )
 
     def step(self):
         """The loss, and each parameter's gradient; or the norm and the updates."""
         results = self.forward_backward()
         found = {"loss": results[0]["loss"][0]} if results else {}
-        self.steps += 1
         if self.optimizer is None:
-            for name, x in self.parameters.items():
-                found[name] = x.main_grad.clone()
-                x.data -= LR * x.main_grad
-            return found
-        before = {name: x.detach().clone() for name, x in self.parameters.items()}
+            return found | self.update()
         with clipping_together(self.optimizer, self.towers):
-            _, found["norm"], _ = self.optimizer.step()
-        self.optimizer.zero_grad()
-        return found | {name: x.detach() - before[name] for name, x in self.parameters.items()}
+            return found | self.update() | {"norm": self.norm}
 
     def one_process(self, alone):
-        reports = [None] * dist.get_world_size()
-        dist.all_gather_object(reports, (self.groups.tp.rank(), 0, self.masks))
+        reports = from_every_rank((self.groups.tp.rank(), 0, self.masks))
         config = Setup().transformer_config(split=False)
         towers = [OneTower(config, alone, GivenMasks(reports, 1, 1), index) for index in (0, 1)]
         learning = [x for tower in towers for x in tower.parameters() if x.requires_grad]
-        adam = torch.optim.Adam(learning, LR, BETAS, EPS)
-        optimizer = adam if self.optimizer else torch.optim.SGD(learning, LR)
+        optimizer = dense_optimizer(learning, self.optimizer)
         for step in itertools.count():
             arguments = {}
             for index, tower in enumerate(towers):
                 outputs = [tower(x) for x in batches(index, step, self.all_rows[index])]
                 name = f"{NAMES[index]}_features"
                 arguments |= outputs[0] | {name: torch.cat([x[name] for x in outputs])}
-            optimizer.zero_grad()
-            (value := reference.siglip_loss(**arguments)).backward()
-            own, found = dict(towers[self.index].named_parameters()), {"loss": value.detach()}
-            before = {name: x.detach().clone() for name, x in own.items()}
-            if self.optimizer:
-                found["norm"] = torch.nn.utils.clip_grad_norm_(learning, CLIP_NORM)
-                assert found["norm"] > 2 * CLIP_NORM
-            optimizer.step()
-            changes = {n: x - before[n] if self.optimizer else x.grad for n, x in own.items()}
-            yield found | changes
+            value, own = reference.siglip_loss(**arguments), towers[self.index].named_parameters()
+            yield dense_update(value, dict(own), optimizer, self.optimizer and CLIP_NORM)
 
 
 @pytest.mark.parametrize(
@@ -161,8 +130,7 @@ class Job:
 def test_the_towers_train_as_one_model_and_share_faults_and_overflows(layouts, rows):
     def work(rank):
         name, groups = tower_groups(**layouts)
-        single, _ = dist.new_subgroups(1)
-        alone = ProcessGroupCollection(**dict.fromkeys(vars(groups), single))
+        alone = groups_of_one()
         seed = 1 + 1000 * NAMES.index(name) + 100 * groups.pp.rank() + 10 * groups.dp.rank()
         tensor_parallel.model_parallel_cuda_manual_seed(
             seed, tp_rank=groups.tp.rank(), ep_rank=0, etp_rank=0
@@ -185,12 +153,12 @@ def test_the_towers_train_as_one_model_and_share_faults_and_overflows(layouts, r
             with torch.random.fork_rng([]):
                 for actual, expected in zip(found, job.one_process(alone), strict=False):
                     for what, x in actual.items():
-                        whole = job.stage.shard(job.parameters.get(what), expected[what])
+                        whole = shard(job.parameters.get(what), expected[what], groups.tp)
                         limit = tolerance if what in job.parameters else min(tolerance, 1e-5)
                         assert_equal(torch.as_tensor(x).reshape(whole.shape), whole, limit, what)
 
         job = Job(layouts, rows, name, groups, keep=0)
-        job.model.eval()
+        job.model[0].eval()
         evaluated = job.forward_backward(forward_only=True)
         for x, y in zip(evaluated, job.forward_backward(), strict=True):
             assert_equal(x["loss"], y["loss"], 1e-12)
@@ -212,8 +180,4 @@ def test_the_towers_train_as_one_model_and_share_faults_and_overflows(layouts, r
                 assert job.optimizer.step()[0] == (culprit is None)
         assert job.optimizer.get_loss_scale() == 16
 
-    def main(rank):
-        with cpu_mode():
-            work(rank)
-
-    run_ranks(sum(Setup(**x).ranks for x in layouts.values()), main)
+    run_megatron(sum(Setup(**x).ranks for x in layouts.values()), work)

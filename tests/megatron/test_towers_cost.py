@@ -13,9 +13,9 @@ from torch import nn
 
 import mpcl
 from mpcl.comm.wire import metered
-from mpcl.integrations.megatron import cpu_mode, global_batch_schedule, tower_groups
+from mpcl.integrations.megatron import global_batch_schedule, tower_groups
 from tests.harness.docs import ROOT
-from tests.harness.ranks import run_ranks
+from tests.harness.engines.megatron import run_megatron
 from tests.harness.simulation import passes, recording_work
 from tests.megatron.job import Setup
 
@@ -103,11 +103,10 @@ def seconds(layout, records, sizes):
 
 def test_the_manuals_table_follows_from_the_recorded_orders_and_messages():
     def work(_):
-        with cpu_mode():
-            dealt = [(layout, *tower_groups(**layout)) for layout in LAYOUTS]
-            return [[record(*x, rows) for x in dealt] for rows in ROWS]
+        dealt = [(layout, *tower_groups(**layout)) for layout in LAYOUTS]
+        return [[record(*x, rows) for x in dealt] for rows in ROWS]
 
-    by_rank, table = run_ranks(8, work), []
+    by_rank, table = run_megatron(8, work), []
     for model, sizes in MODELS.items():
         for index, rows in enumerate(ROWS):
             each = zip(LAYOUTS, zip(*(x[index] for x in by_rank), strict=True), strict=True)

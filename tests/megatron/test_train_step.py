@@ -2,6 +2,7 @@
 
 import sys
 
+import megatron.core.tokenizers.text  # noqa: F401 (or each rank would import transformers)
 import pytest
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -14,15 +15,16 @@ from megatron.training.initialize import initialize_megatron
 
 from mpcl.integrations.megatron import install
 from tests.harness.compare import assert_equal
+from tests.harness.engines.megatron import LR
 from tests.layouts.table import CASES
-from tests.megatron.job import LR, Job, Setup
-from tests.megatron.model import HIDDEN, LAYERS, ROWS
+from tests.megatron.job import Job, Setup
+from tests.megatron.model import HIDDEN, ROWS
 
 
 def start_megatron_lm(job):
     setup, length = job.setup, job.stages[0].packing.seq_length
     options = {
-        "num-layers": LAYERS,
+        "num-layers": job.config.num_layers,
         "hidden-size": HIDDEN,
         "num-attention-heads": 2,
         "seq-length": length,

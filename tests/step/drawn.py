@@ -18,7 +18,6 @@ import traceback
 import warnings
 from collections import Counter, namedtuple
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import pairwise
@@ -28,8 +27,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -37,17 +34,13 @@ import mpcl
 import tests.conftest  # noqa: F401  (the environment, when run without pytest)
 from mpcl.losses import reference
 from tests.harness.compare import TOLERANCE
-from tests.harness.ranks import rank_outcomes
-from tests.layouts.towers import whole
-from tests.step.engines import ENGINES
+from tests.harness.engines import ENGINES
+from tests.harness.engines.pytorch import PyTorch, sharded
+from tests.harness.ranks import from_every_rank, rank_outcomes
 
 WIDTH, STEPS, LEARNING_RATE = 6, 3, 0.1
 SEEDS_IN_A_JOB, HANG_SECONDS = 100, 20
 HAS_ZERO = "ZeRO 0" in ENGINES
-if HAS_ZERO:
-    from deepspeed.utils import safe_get_full_grad
-
-    from mpcl.integrations.deepspeed import cached_backward as zero_backward
 
 
 # Habits that are a layer of a tower
@@ -479,77 +472,32 @@ def draw_step(rng, case, step, branch_by):
 # The engines
 
 
-class PyTorch:
-    def __init__(self, case):
-        self.program = Program(case, torch.float64)
-        self.backward = partial(mpcl.cached_backward, self.wrap(self.program.model, case.engine))
-        self.parameters = self.program.parameters()
-        self.optimizer = torch.optim.SGD(self.parameters.values(), lr=LEARNING_RATE)
-
-    @staticmethod
-    def wrap(model, engine):
-        if engine.startswith("DDP"):
-            return DistributedDataParallel(
-                model,
-                find_unused_parameters=engine.endswith(("find_unused", "both")),
-                gradient_as_bucket_view=engine.endswith(("bucket_view", "both")),
-            )
-        if engine.startswith("FSDP2"):
-            mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-            # The root holds the towers' last layers, whose weights may be tied.
-            for x in list(model.modules())[1:] if engine.endswith("blocks") else ():
-                if list(x.parameters(recurse=False)) and x not in (model.a[-1], model.b[-1]):
-                    fully_shard(x, mesh=mesh)
-            fully_shard(model, mesh=mesh)
-        return model
-
-    def weights(self):
-        return {name: listed(whole(p)) for name, p in self.parameters.items()}
-
-    def gradients(self):
-        return {n: listed(whole(p.grad)) for n, p in self.parameters.items() if p.grad is not None}
-
-    def update(self):
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-
-class Zero(PyTorch):
-    def __init__(self, case):
-        self.program = Program(case, torch.float32)
-        self.learning = {n: p for n, p in self.program.model.named_parameters() if p.requires_grad}
-        self.zero = ENGINES[case.engine](self.program.model)
-        self.zero.engine.optimizer.param_groups[0]["lr"] = LEARNING_RATE
-        self.backward = partial(zero_backward, self.zero.engine)
-        self.parameters = {"outside": self.program.outside}
-        self.optimizer = torch.optim.SGD(self.parameters.values(), lr=LEARNING_RATE)
-
-    @contextmanager
-    def readable(self):
-        """DeepSpeed does not show an adapter that is switched off."""
-        off = [p.requires_grad_() for p in self.learning.values() if not p.requires_grad]
-        yield
-        for p in off:
-            p.requires_grad_(False)
-
-    def weights(self):
-        with self.readable():
-            return super().weights() | {name: listed(x) for name, x in self.zero.weights().items()}
-
-    def gradients(self):
-        with self.readable():
-            found = {name: listed(safe_get_full_grad(p)) for name, p in self.learning.items()}
-        return super().gradients() | found
-
-    def update(self):
-        super().update()
-        self.zero.engine.step()
+def wrap(engine, model):
+    if engine.startswith("DDP"):
+        return DistributedDataParallel(
+            model,
+            find_unused_parameters=engine.endswith(("find_unused", "both")),
+            gradient_as_bucket_view=engine.endswith(("bucket_view", "both")),
+        )
+    if engine.startswith("FSDP2"):
+        # The root holds the towers' last layers, whose weights may be tied.
+        blocks = list(model.modules())[1:] if engine.endswith("blocks") else ()
+        own = [x for x in blocks if list(x.parameters(recurse=False))]
+        return sharded(model, [x for x in own if x not in (model.a[-1], model.b[-1])])
+    return model
 
 
 def train(case, rank, gathered):
     """What this rank sees in each step, up to a refusal."""
-    engine = (Zero if case.engine.startswith("ZeRO") else PyTorch)(case)
-    program, steps, weights = engine.program, [], engine.weights()
+    is_zero = case.engine.startswith("ZeRO")
+    program = Program(case, torch.float32 if is_zero else torch.float64)
+    start = ENGINES[case.engine] if is_zero else partial(PyTorch, partial(wrap, case.engine))
+    engine, outside = start(program.model, learning_rate=LEARNING_RATE), program.outside
+
+    def read(tensors, of_outside):
+        return {name: listed(x) for name, x in (tensors | {"outside": of_outside}).items()}
+
+    steps, weights = [], read(engine.weights(), outside)
     loss, options = (
         program.loss(),
         {} if case.keep[rank] == "default" else {"keep": case.keep[rank]},
@@ -570,11 +518,14 @@ def train(case, rank, gathered):
         refusals = gathered(seen["refusal"])
         assert len({x and x[0] for x in refusals}) == 1, f"the ranks refuse unalike: {refusals}"
         if seen["refusal"]:
-            seen["after"] = engine.weights()
+            seen["after"] = read(engine.weights(), outside)
             break
-        seen |= {"loss": listed(value), "state": program.state(), "gradients": engine.gradients()}
+        seen |= {"loss": listed(value), "state": program.state()}
+        seen["gradients"] = read(engine.gradients(), outside.grad)
         engine.update()
-        seen["after"] = weights = engine.weights()
+        if outside.grad is not None:
+            outside.data, outside.grad = outside.data - LEARNING_RATE * outside.grad, None
+        seen["after"] = weights = read(engine.weights(), outside)
     return steps
 
 
@@ -603,8 +554,7 @@ def judge(case, ranks):
                 zeros = torch.zeros_like(p)
                 actual, expected = (zeros if x is None else x for x in (actual, expected))
                 close(actual, expected, f"{where}: the gradient of {name}", floor)
-                if name in found["after"]:  # ZeRO 3 does not show the frozen
-                    close(found["after"][name], p - LEARNING_RATE * expected, f"{where}: {name}")
+                close(found["after"][name], p - LEARNING_RATE * expected, f"{where}: {name}")
             for name, expected in states[rank].items():
                 close(found["state"][name], expected, f"{where}: the state {name}")
     return None
@@ -616,8 +566,7 @@ def solve(case, step, twins, weights, learning):
         for twin, own in zip(twins, weights, strict=True):
             for name, p in twin.parameters().items():
                 p.grad = None
-                if name in own:
-                    p.copy_(torch.tensor(own[name], dtype=p.dtype))
+                p.copy_(torch.tensor(own[name], dtype=p.dtype))
             if case.engine.startswith("DDP"):
                 for x, first in zip(twin.model.buffers(), twins[0].model.buffers(), strict=True):
                     x.copy_(first)
@@ -675,11 +624,7 @@ Verdict = namedtuple("Verdict", "seed kind detail")  # "equal", "refused" or "fa
 def work(rank, cases, folder):
     """Rank 0 writes a line for each case. An exception or a hang ends the job."""
     group = dist.new_group(backend="gloo")  # apart from what a broken step leaves in flight
-
-    def gathered(x):
-        found = [None] * dist.get_world_size()
-        dist.all_gather_object(found, x, group)
-        return found
+    gathered = partial(from_every_rank, group=group)
 
     with (folder / f"stderr{rank}").open("a") as stderr:
         os.dup2(stderr.fileno(), 2)

@@ -12,9 +12,8 @@ import mpcl
 from mpcl.losses import reference
 from mpcl.step.private import SHOWS_SAVED_TENSORS
 from tests.harness.compare import TOLERANCE, assert_equal
-from tests.step.engines import Function, PyTorch
+from tests.harness.models import Function
 
-ALONE = partial(PyTorch, lambda model: model)
 BOTH, IMAGES, TEXTS = ("images", "texts"), ("images",), ("texts",)
 needs_saved_tensors = pytest.mark.skipif(
     not SHOWS_SAVED_TENSORS, reason="torch 2.8 does not show what a graph has saved"
@@ -87,23 +86,6 @@ class OneProcess:
         return value.detach(), gradients
 
 
-def learning_rate(engine):
-    if hasattr(engine, "engine"):
-        return engine.engine.optimizer.param_groups[0]["lr"]
-    return 0.1
-
-
-def all_weights(engine):
-    """With the frozen ones, which ZeRO 3 has to gather."""
-    weights = engine.weights()
-    for name, p in engine.module.named_parameters():
-        if name not in weights:
-            p.all_gather()
-            weights[name] = p.detach().clone()
-            p.partition()
-    return weights
-
-
 def check(
     engine,
     make,
@@ -122,7 +104,7 @@ def check(
     are those of one process, whose model `plain` makes if it is another than `make`'s.
     """
     engine = engine(make())
-    one = OneProcess(plain or make, len(data(0)), learning_rate(engine))
+    one = OneProcess(plain or make, len(data(0)), engine.learning_rate)
     twin, tolerance = one.copies[rank()], tolerance or TOLERANCE[engine.dtype]
     for step in range(steps):
         chunks = data(step)
@@ -132,7 +114,7 @@ def check(
         own = data(step, engine.dtype)[rank()]
         value, gradients = engine.step(loss or mpcl.SigLipLoss(), own, **options)
         expected, expected_gradients = one.step(dense, chunks)
-        weights, compare = all_weights(engine), partial(_compare, tolerance, step)
+        weights, compare = engine.weights(), partial(_compare, tolerance, step)
         compare("value", value, expected)
         for name, gradient in expected_gradients.items():
             compare(f"gradient of {name}", gradients.get(name), gradient)

@@ -6,9 +6,11 @@ import torch
 import mpcl
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
+from tests.harness.engines import ENGINES
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
-from tests.step.engines import ENGINES, Function, check
 from tests.step.test_ordinary_models import CHUNKS, ROWS, layers
+from tests.step.twin import check
 
 
 @pytest.mark.parametrize("engine", ENGINES)

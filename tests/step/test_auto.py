@@ -16,11 +16,10 @@ import mpcl
 from mpcl.step import Counts, Layout, keep, patched, private, state
 from mpcl.step.keep import Budget, Memory, headroom
 from tests.harness.compare import assert_equal
+from tests.harness.engines import ALONE, ENGINES
 from tests.layouts.towers import failing
 from tests.step import test_habits as rows
-from tests.step.engines import ENGINES
 from tests.step.habits import (
-    ALONE,
     BOTH,
     IMAGES,
     TEXTS,
@@ -304,7 +303,7 @@ def prefetches(engine, kept):
         counted = staticmethod(lambda *args: found.append(True) or own(*args))
     else:
         owner, name = (
-            job.engine.optimizer.parameter_offload.get_param_coordinator(),
+            job.model.optimizer.parameter_offload.get_param_coordinator(),
             "fetch_sub_module",
         )
         own = owner.fetch_sub_module

@@ -14,9 +14,10 @@ from mpcl.comm import metered
 from mpcl.step import checks, output, patched, pytorch, replicas, state, wrappers
 from mpcl.step.private import SHOWS_SAVED_TENSORS
 from tests.harness.compare import assert_equal
+from tests.harness.engines import ALONE, ENGINES
+from tests.harness.models import Function
 from tests.step import test_habits as rows
-from tests.step.engines import ENGINES, Function
-from tests.step.habits import ALONE, build, check, rank, towers
+from tests.step.habits import build, check, rank, towers
 
 DDP_ENGINE = ENGINES["DDP"]
 

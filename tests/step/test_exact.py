@@ -17,10 +17,10 @@ from mpcl.losses import reference
 from mpcl.step import RandomState
 from tests.harness.batches import every_option
 from tests.harness.compare import assert_equal, relative_error
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
 from tests.layouts.table import CASES, WIDTH
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers
-from tests.step.engines import Function
 
 
 def assert_same_gradients(model, expected, tolerance=1e-10):

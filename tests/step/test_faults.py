@@ -7,24 +7,22 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed._composable import replicate
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
+from tests.harness.engines.base import whole
+from tests.harness.engines.pytorch import sharded
+from tests.harness.models import Function
 from tests.harness.ranks import rank_outcomes, run_ranks
-from tests.layouts.towers import CLIP, Batch, Towers, failing, own_generator, whole
-from tests.step.engines import Function
+from tests.layouts.towers import CLIP, Batch, Towers, failing, own_generator
 from tests.step.test_wrappers import UNEVEN, check_steps
 
 
-def sharded(model):
-    mesh = init_device_mesh("cpu", (2,))
-    fully_shard(model[1], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+def fsdp2(model):
+    return sharded(model, [model[1]])
 
 
-@pytest.mark.parametrize("wrap", [DDP, sharded])
+@pytest.mark.parametrize("wrap", [DDP, fsdp2])
 def test_a_generator_of_the_models_own_raises_replay_error_on_every_rank(wrap):
     def work(rank):
         towers = Towers()
@@ -33,7 +31,8 @@ def test_a_generator_of_the_models_own_raises_replay_error_on_every_rank(wrap):
         with own_generator(towers[2], rank == 1), pytest.raises(mpcl.ReplayError, match=message):
             mpcl.cached_backward(model, CLIP.loss(), Batch(UNEVEN).chunks(rank), keep=0)
         check_steps(rank, model)
-        assert all(map(torch.equal, map(whole, model.parameters()), Towers().parameters()))
+        weights = whole(dict(model.named_parameters())).values()
+        assert all(map(torch.equal, weights, Towers().parameters()))
 
     run_ranks(2, work)
 
@@ -53,7 +52,7 @@ def test_an_error_in_any_forward_of_either_pass_under_ddp(option):
     run_ranks(2, work)
 
 
-@pytest.mark.parametrize("wrap", [DDP, sharded, lambda model: model])
+@pytest.mark.parametrize("wrap", [DDP, fsdp2, lambda model: model])
 def test_chunks_that_end_early_or_fail_on_one_rank(wrap):
     def broken():
         yield Batch(UNEVEN).chunks(1)[0]
@@ -72,7 +71,9 @@ def test_chunks_that_end_early_or_fail_on_one_rank(wrap):
     run_ranks(2, work)
 
 
-def test_a_rank_that_never_comes_is_named():
+def test_a_rank_that_never_comes_is_named(monkeypatch):
+    monkeypatch.setattr("mpcl.step.faults._GRACE_SECONDS", 0.5)
+
     def work(rank):
         model = DDP(Towers())
         if rank == 0:
@@ -86,7 +87,7 @@ def test_an_error_amid_fsdps_collectives_ends_the_job():
     def work(rank):
         towers = Towers()
         with failing(towers[0], 1, rank == 1):
-            mpcl.cached_backward(sharded(towers), CLIP.loss(), Batch(UNEVEN).chunks(rank))
+            mpcl.cached_backward(fsdp2(towers), CLIP.loss(), Batch(UNEVEN).chunks(rank))
 
     outcomes = rank_outcomes(2, work, timeout=60)
     assert [outcome.exit_code for outcome in outcomes] == [1, 1]

@@ -14,10 +14,11 @@ from mpcl.losses import reference
 from tests.harness.batches import make_batch
 from tests.harness.compare import TOLERANCE, assert_equal
 from tests.harness.counts import counting_handshakes
+from tests.harness.engines import ENGINES
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
 from tests.layouts.table import CASES, ONCE_CASES, STEPS
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers, failing
-from tests.step.engines import ENGINES, Function
 
 SIGLIP = CASES[1]
 

@@ -21,10 +21,10 @@ from torch.utils.checkpoint import checkpoint
 import mpcl
 from mpcl.step import RandomState
 from tests.harness.compare import TOLERANCE, assert_equal
+from tests.harness.engines import ALONE, ENGINES
+from tests.harness.engines.pytorch import PyTorch, sharded
 from tests.harness.ranks import run_ranks
-from tests.step.engines import ENGINES, PyTorch, sharded
 from tests.step.habits import (
-    ALONE,
     BOTH,
     IMAGES,
     TEXTS,
@@ -33,13 +33,12 @@ from tests.step.habits import (
     check,
     dense_siglip,
     joined,
-    learning_rate,
     needs_saved_tensors,
     rank,
     towers,
 )
 
-ONE_UNIT = partial(PyTorch, partial(sharded, blocks=False))
+ONE_UNIT = partial(PyTorch, partial(sharded, units=()))
 SHARDING = {"FSDP2, one unit": ONE_UNIT} | {
     name: ENGINES[name] for name in ("FSDP2", "ZeRO 3") if name in ENGINES
 }
@@ -113,11 +112,9 @@ class ScaleOutside:
     def __init__(self, engine, leaf, model):
         start = model.scale.detach()
         del model.scale
-        self._inner = engine(model)
+        self._inner = engine(model, learning_rate=0.1)  # faster, the scale passes through zero
         vars(self).update(vars(self._inner), dtype=self._inner.dtype)
         self._scale = leaf(start.to(self.dtype))
-        if hasattr(self, "engine"):  # at its own rate the scale passes through zero
-            self.engine.optimizer.param_groups[0]["lr"] = 0.1
 
     def weights(self):
         return self._inner.weights() | {"scale": self._scale.detach().clone()}
@@ -127,7 +124,7 @@ class ScaleOutside:
         value, gradients = self._inner.step(
             loss, chunks, outputs=lambda output, _: output | {"logit_scale": scale.exp()}
         )
-        scale.data -= learning_rate(self) * scale.grad
+        scale.data -= self.learning_rate * scale.grad
         return value, gradients | {"scale": scale.grad}
 
 

@@ -17,9 +17,12 @@ from torch.utils.checkpoint import checkpoint
 import mpcl
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
+from tests.harness.engines import ENGINES
+from tests.harness.engines.pytorch import PyTorch, sharded
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
-from tests.step.engines import ENGINES, Function, PyTorch, check, joined_clip, sharded
 from tests.step.test_exact import assert_same_gradients
+from tests.step.twin import check, joined_clip
 
 each_engine = pytest.mark.parametrize("engine", ENGINES)
 ROWS = torch.randn(6, 3, 4, generator=torch.Generator().manual_seed(0))
@@ -59,9 +62,7 @@ BRANCHES = {
 @pytest.mark.parametrize("engine", [name for name in ENGINES if name != "ZeRO 3"])
 def test_each_chunk_and_rank_may_take_its_own_branch(engine):
     # FSDP2 needs the branches in one unit, which every rank gathers.
-    wrap = (
-        partial(PyTorch, partial(sharded, blocks=False)) if engine == "FSDP2" else ENGINES[engine]
-    )
+    wrap = partial(PyTorch, partial(sharded, units=())) if engine == "FSDP2" else ENGINES[engine]
 
     def work(rank):
         for chunks in BRANCHES.values():
@@ -260,9 +261,5 @@ def test_swavs_prototypes_are_held_once():
         mpcl.cached_backward(model, loss, 0.1 * torch.randn(chunks, 2, 3, 4))
         return max(most)
 
-    gc.collect()
-    gc.freeze()  # so that the search is short
-    try:
-        assert copies(16) == copies(4)
-    finally:
-        gc.unfreeze()
+    # A forked rank sees only its own objects, so the search is short.
+    assert run_ranks(1, lambda _: copies(16)) == run_ranks(1, lambda _: copies(4))

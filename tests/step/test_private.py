@@ -9,8 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import mpcl
 from mpcl.step import patched, private
+from tests.harness.engines.pytorch import sharded
 from tests.harness.ranks import run_ranks
-from tests.step.engines import sharded
 
 
 def test_the_names_on_tensors_and_nodes():

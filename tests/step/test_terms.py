@@ -10,8 +10,10 @@ import mpcl
 from mpcl.losses import reference
 from mpcl.step.output import map_tensors
 from tests.harness.compare import assert_equal
+from tests.harness.engines import ENGINES
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
-from tests.step.engines import ENGINES, Function, check
+from tests.step.twin import check
 
 
 def captioner(announces=0, calls=None):

@@ -6,14 +6,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import mpcl
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
+from tests.harness.engines.base import whole
+from tests.harness.engines.pytorch import sharded
 from tests.harness.ranks import run_ranks
-from tests.layouts.towers import failing, whole
+from tests.layouts.towers import failing
 from tests.step.separate import CLIP_NORM, LR, Job, images, texts
 
 # Three ranks of images, one of which has no rows, and two of texts.
@@ -25,8 +26,7 @@ def ddp(job):
 
 
 def fsdp2(job):
-    mesh = DeviceMesh.from_group(job.group(), "cpu")
-    return fully_shard(job.tower, mesh=mesh)
+    return sharded(job.tower, (), DeviceMesh.from_group(job.group(), "cpu"))
 
 
 def unwrapped(job):
@@ -46,7 +46,7 @@ def train(job, loss, wrappers=(ddp, fsdp2), **options):
         torch.optim.SGD(parameters, LR).step()
         return value, towers.stats
 
-    job.check(take_step, lambda: {n: whole(p) for n, p in job.tower.named_parameters()}, 1e-10)
+    job.check(take_step, lambda: whole(dict(job.tower.named_parameters())), 1e-10)
 
 
 def test_towers_under_their_own_engines_train_as_one_model():

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcl
 from mpcl.losses import reference
+from tests.harness.engines.pytorch import sharded
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
 from tests.layouts.towers import CLIP, Batch, OneProcess, Towers
-from tests.step.engines import Function
 from tests.step.test_exact import assert_same_gradients
 
 UNEVEN = [[2, 1, 3], [4, 2]]
@@ -74,7 +74,7 @@ def test_a_wrappers_subgroup_stands_for_group_none():
     def work(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "other"))["data"]
         group = mesh.get_group()
-        for model in (DDP(Towers(), process_group=group), fully_shard(Towers(), mesh=mesh)):
+        for model in (DDP(Towers(), process_group=group), sharded(Towers(), (), mesh)):
             check_steps(rank // 2, model, steps=1, group=group, seed=rank % 2)
 
     run_ranks(4, work)
@@ -128,10 +128,7 @@ def test_buffers_keep_ddps_broadcast_and_ignore_padding(wrap):
     def work(rank):
         model = Function(lambda self, x: (self.norm(x), x, 2.0), norm=nn.BatchNorm1d(4)).double()
         expected = copy.deepcopy(model)
-        if wrap == "ddp":
-            wrapped = DDP(model)
-        else:
-            wrapped = fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        wrapped = DDP(model) if wrap == "ddp" else sharded(model, ())
         torch.manual_seed(rank)
         for chunks in torch.randn(3, 3 - rank, 5, 4).double():
             if wrap == "ddp":

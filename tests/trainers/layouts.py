@@ -8,14 +8,12 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
-from deepspeed.runtime.zero import GatheredParameters
-from deepspeed.utils import safe_get_full_fp32_param
 
-import tests.deepspeed.engines  # noqa: F401 (it keeps DeepSpeed from compiling)
 from mpcl.step import patched
 from mpcl.tools.bench.meters import keep_freed_memory
+from tests.harness.engines.base import whole
+from tests.harness.engines.deepspeed import master_weights
 from tests.harness.ranks import run_ranks
-from tests.layouts.towers import whole
 from tests.trainers.models import two_towers
 
 
@@ -88,13 +86,9 @@ class Layout:
                 _reduce_by_sums(accelerator)
 
     def weights(self, model):
-        return {name: self._read(p) for name, p in model.named_parameters()}
-
-    def _read(self, parameter):
-        if self.stage and parameter.requires_grad:
-            return safe_get_full_fp32_param(parameter)
-        with GatheredParameters([parameter], enabled=self.stage == 3):
-            return whole(parameter).clone()
+        if self.stage is None:
+            return whole(dict(model.named_parameters()))
+        return master_weights(model)
 
 
 ALONE, DDP = Layout("one process", ranks=1), Layout("DDP")

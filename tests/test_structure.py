@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mpcl
-from tests.step.engines import Function
+from tests.harness.models import Function
 
 ROOT = Path(mpcl.__file__).parent
 

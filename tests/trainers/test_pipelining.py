@@ -17,8 +17,9 @@ import mpcl
 from mpcl.integrations.pipelining import global_batch_step
 from mpcl.losses import reference
 from tests.harness.compare import assert_equal
-from tests.harness.ranks import run_ranks
-from tests.layouts.towers import failing, merged, whole
+from tests.harness.engines.base import whole
+from tests.harness.ranks import merged, run_ranks
+from tests.layouts.towers import failing
 from tests.trainers.models import LR, VOCABULARY, pairs, rows_of, two_towers
 
 DATA, MICROBATCHES = pairs(32), 4
@@ -125,7 +126,7 @@ class Job:
         for module in self.modules:
             found, wanted = zip(
                 *(
-                    (whole(p.grad).flatten(), twins[n].grad.flatten())
+                    (whole({n: p.grad})[n].flatten(), twins[n].grad.flatten())
                     for n, p in module.named_parameters()
                 ),
                 strict=True,

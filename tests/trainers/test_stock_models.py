@@ -8,9 +8,10 @@ import torch
 from transformers import LlamaConfig, LlamaModel, Qwen2VLConfig, Qwen2VLModel
 
 from tests.harness.compare import TOLERANCE
+from tests.harness.engines import ALONE, ENGINES
+from tests.harness.models import Function
 from tests.harness.ranks import run_ranks
-from tests.step.engines import ENGINES, Function
-from tests.step.habits import ALONE, check
+from tests.step.habits import check
 
 TINY = {
     "vocab_size": 16,

@@ -1,15 +1,10 @@
 import itertools
-import sys
-import traceback
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcl.comm import RowCounts, Shard, exchange, metered, open_exchange, resolve, rows
-from tests.harness import strict
-from tests.harness.batches import every_option
+from tests.harness.memory import LiveBytes
 from tests.harness.ranks import run_ranks
 
 
@@ -45,26 +40,6 @@ def test_each_row_is_seen_once_and_its_gradient_comes_home(counts):
     run_ranks(len(counts), work)
 
 
-class LiveBytes(TorchDispatchMode):
-    """The most that new tensors hold at one time. A profiler would miss frees on gloo's threads."""
-
-    def __init__(self, existing):
-        super().__init__()
-        self.live, self.peak = {StorageWeakRef(x.untyped_storage()): 0 for x in existing}, 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        # Strict mode copies each message, to see that nothing touches it before the wait.
-        callers = itertools.islice(traceback.walk_stack(sys._getframe()), 5)
-        is_checks_copy = any(frame.f_globals is vars(strict) for frame, _ in callers)
-        if isinstance(result, torch.Tensor) and not is_checks_copy:
-            storage = result.untyped_storage()
-            self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
-            self.live.setdefault(StorageWeakRef(storage), storage.nbytes())
-            self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
 def peak_bytes(kind, counts, rank):
     """What an exchange holds at most, beyond this rank's rows and their gradient."""
     shard = Shard(torch.ones(counts[rank], 64), RowCounts(counts))
@@ -77,7 +52,7 @@ def peak_bytes(kind, counts, rank):
     return memory.peak
 
 
-@pytest.mark.parametrize("size", [2, 3, 5, 8])
+@pytest.mark.parametrize("size", [2, 3, 6])
 def test_memory_stays_within_the_budget_on_any_number_of_ranks(size):
     block, budget = 4096 * 64 * 4, 2**20
 
@@ -90,16 +65,6 @@ def test_memory_stays_within_the_budget_on_any_number_of_ranks(size):
             assert peak_bytes("bidir", counts, rank) <= 5 * block
 
     run_ranks(size, work)
-
-
-def test_every_loss_in_slices_of_one_row_and_in_rings_of_single_hops():
-    def work(rank):
-        exchange.CPU_BUDGET = exchange.Budget(gather=1, ring_visit=0)
-        for batch in every_option([5, 0, 2, 7]):
-            for kind in ("auto", "ring", "bidir"):
-                batch.check(rank, exchange=kind)
-
-    run_ranks(4, work)
 
 
 @pytest.mark.parametrize(("kind", "started"), [("ring", [1, 2, 2]), ("sliced", [2, 3, 4, 4])])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import mpcl
 from mpcl.comm import Peers, groups, presence, resolve, wire
 from tests.harness.batches import make_batch
-from tests.harness.ranks import rank_outcomes, run_ranks
+from tests.harness.ranks import idle_until_done, rank_outcomes, run_ranks
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_only_one_rank_reads_every_ranks_key():
     def work(rank):
         mpcl.all_gather(torch.ones(1))
         if rank == 3:
-            return time.sleep(5)
+            return idle_until_done([0, 1, 2])
         absent = presence.Rendezvous._absent
         with (
             mock.patch.object(

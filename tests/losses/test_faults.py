@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-import time
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ import torch.distributed as dist
 import mpcl
 from mpcl.comm import wire
 from tests.harness.batches import every_option, gradients, make_batch
-from tests.harness.ranks import rank_outcomes, run_ranks
+from tests.harness.ranks import idle_until_done, rank_outcomes, run_ranks
 
 X, IDS, TIMEOUT = torch.ones(4, 3), torch.arange(4), 3
 SWAV = {
@@ -163,12 +163,13 @@ def test_ranks_that_never_enter_the_loss_are_named(earlier_calls):
     def work(rank):
         for _ in range(earlier_calls):
             clip()
+        dist.barrier()
         if rank < 2:  # a pipeline's first stage, or ranks whose data has run out
-            time.sleep(TIMEOUT + 4)
+            idle_until_done([2, 3])
         else:
-            clip(timeout=TIMEOUT)
+            clip(timeout=1)
 
-    outcomes = rank_outcomes(4, work, timeout=TIMEOUT + 10)
+    outcomes = rank_outcomes(4, work, timeout=30)
     assert_all_raised(
         outcomes, [2, 3], "ranks 0, 1 did not arrive at ClipLoss.*data-parallel group"
     )
@@ -202,36 +203,39 @@ def test_a_rank_lost_in_the_middle_of_the_ring(exchange, fate):
         def until_the_second_hop(*arguments):
             hops.append(None)
             if rank == 2 and len(hops) == 2:
-                os.kill(os.getpid(), fate) if fate else time.sleep(TIMEOUT + 4)
+                os.kill(os.getpid(), fate) if fate else idle_until_done([0, 1, 3])
                 os._exit(0)
             return start_hop(*arguments)
 
         wire.start_hop = until_the_second_hop
         make_batch("SigLipLoss", [4] * 4).check(rank, exchange=exchange, timeout=TIMEOUT)
 
-    outcomes = rank_outcomes(4, work, timeout=TIMEOUT + 10)
+    outcomes = rank_outcomes(4, work, timeout=30)
     assert_all_raised(outcomes, [0, 1, 3], "lost contact .* restart the job")
     assert_all_raised(outcomes, [1, 3], r"exchange with ranks (\d, )*2")
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_non_finite_input_on_one_rank(bad):
+@pytest.mark.parametrize("split", [[5], [2, 3, 0]], ids=["alone", "on three ranks"])
+def test_a_non_finite_input_on_one_rank(split):
+    values, culprit = (torch.nan, torch.inf, -torch.inf), len(split) // 2
+
     def work(rank):
-        for batch in every_option([2, 3, 0]):
-            for name in [name for name, x in batch.arguments.items() if x.is_floating_point()]:
+        for turn, batch in enumerate(every_option(split)):
+            names = [name for name, x in batch.arguments.items() if x.is_floating_point()]
+            for name, bad in product(names, [values[turn % 3]] if culprit else values):
                 arguments = batch.local(rank)
-                if rank == 1:
+                if rank == culprit:
                     arguments[name].data.view(-1)[-1] = bad
                 value = batch.call(arguments)
                 for x in (value, *gradients(value, arguments).values()):
                     assert not x.isfinite().any(), f"{name} of {batch}"
                 with pytest.raises(
-                    mpcl.NonFiniteError, match=f"NaN or infinity in {name} on rank 1"
+                    mpcl.NonFiniteError, match=f"NaN or infinity in {name}" + " on rank 1" * culprit
                 ):
                     batch.call(arguments, on_nonfinite="raise")
             batch.check(rank)
 
-    run_ranks(3, work)
+    run_ranks(len(split), work)
 
 
 def test_each_rank_dumps_its_inputs_and_keeps_earlier_dumps(tmp_path):

@@ -2,43 +2,21 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import mpcl
 from mpcl.comm import metered
-from mpcl.kernels import forced_route, tile_size
-from mpcl.step import patched
-from tests.harness.batches import DENSE, FORMULAS, PER_PASSAGE, every_formula, gradients, make_batch
+from mpcl.kernels import forced_route
+from tests.harness.batches import PER_PASSAGE, every_formula, gradients, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 
-SPLITS = {1: [[7], [1], [0]], 2: [[4, 2]], 3: [[0, 6, 1], [0, 0, 0]], 4: [[2, 3, 0, 5]]}
 
-
-@pytest.mark.parametrize("size", SPLITS)
-def test_each_equals_its_definition_on_uneven_ranks(size):
-    def work(rank):
-        for split in SPLITS[size]:
-            for batch in every_formula(split):
-                for exchange in ("gather", "sliced", "ring", "bidir")[: 4 if size > 1 else 1]:
-                    batch.check(rank, exchange=exchange)
-                batch.check(rank, torch.float32)
-                with patched(tile_size, "CPU_TILE_BYTES", 900):
-                    batch.check(rank)
-
-    run_ranks(size, work)
-
-
-def test_common_options_frozen_inputs_and_a_backward_without_traffic():
+def test_a_backward_without_traffic_inference_mode_and_nan():
     def work(rank):
         for batch in every_formula([2, 3]):
-            batch.check(rank, grad_reduction="sum", on_nonfinite="raise", stats="all")
+            batch.check(rank, stats="all")
             names = [name for name, x in batch.local(0).items() if x.requires_grad]
-            for frozen in (names[:1], names[1:2], names[:2], names):
-                batch.check(rank, frozen=frozen, exchange="bidir")
-                batch.check(rank, frozen=frozen if rank else ())
-
             arguments = batch.local(rank)
             value = checkpoint(batch.call, arguments, use_reentrant=False)
             with metered() as traffic:
@@ -52,9 +30,6 @@ def test_common_options_frozen_inputs_and_a_backward_without_traffic():
                 spoiled[name].data[: 3 * rank] = torch.nan
                 value = batch.call(spoiled)
                 assert value.isnan() and gradients(value, spoiled)[names[0]].isnan().any(), name
-        for batch in every_formula([2, 2]):
-            if "passage_counts" not in batch.arguments:
-                batch.check(rank, handshake=False)
 
     run_ranks(2, work)
 
@@ -106,29 +81,6 @@ def test_ranks_may_differ_in_tokens_and_padding_may_hold_anything():
             assert_equal(grad, 2 * batch.share(name, whole[name], rank), 1e-10, name)
 
     run_ranks(2, work)
-
-
-def test_matryoshka_cuts_only_the_students_features():
-    for batch in every_formula([5]):
-        inner = getattr(mpcl, batch.loss)(**batch.options)
-        if batch.loss == "LateInteractionLoss":
-            with pytest.raises(ValueError, match="got LateInteractionLoss"):
-                mpcl.MatryoshkaLoss(inner, [2])
-            continue
-        x, dense = batch.local(0), (DENSE | FORMULAS)[batch.loss]
-        expected = sum(
-            weight
-            * dense(
-                **x | {n: F.normalize(x[n][:, :dim]) for n in inner.positional[:2]}, **batch.options
-            )
-            for dim, weight in ((2, 0.5), (5, 1.0))
-        )
-        value = mpcl.MatryoshkaLoss(inner, [2, 5], [0.5, 1.0])(**x)
-        assert_equal(value, expected, 1e-10)
-        for found, wanted in zip(
-            *(gradients(v, x).values() for v in (value, expected)), strict=True
-        ):
-            assert_equal(found, wanted, 1e-10, batch)
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ WAYS_TO_ALLOW_TF32 = [
 @pytest.mark.parametrize("allow_tf32", WAYS_TO_ALLOW_TF32)
 def test_tf32_and_float16_accumulation_are_off_within_a_loss_and_restored(allow_tf32):
     def work(rank):
+        if HAS_NEW_FLAGS:  # an earlier test may have left it set, and it would overrule the rest
+            torch.backends.cuda.matmul.fp32_precision = "none"
         allow_tf32()
         torch.backends.cuda.matmul.allow_fp16_accumulation = True
         assert flags() == (True, True)

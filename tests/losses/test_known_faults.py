@@ -11,6 +11,7 @@ import mpcl
 from mpcl.losses import reference
 from tests.harness.batches import make_batch
 from tests.harness.compare import assert_equal
+from tests.harness.memory import LiveBytes
 from tests.harness.ranks import run_ranks
 
 
@@ -45,13 +46,17 @@ def test_under_ddp_the_towers_and_the_scale_get_the_true_gradient(name, dense, s
     run_ranks(len(split), work)
 
 
-def test_what_a_ring_keeps_for_backward_does_not_grow_with_the_ranks():
+@pytest.mark.parametrize("size", [2, 4])
+def test_what_a_ring_keeps_for_backward_does_not_grow_with_the_ranks(size):
     def work(rank):
         a, b = (torch.randn(256, 16, requires_grad=True) for _ in range(2))
-        value = mpcl.SigLipLoss(exchange="ring")(a, b, 1.0, 0.0)
-        return sum(kept.values.untyped_storage().nbytes() for kept in value.grad_fn.gradients)
+        with LiveBytes([a, b]) as memory:
+            value = mpcl.SigLipLoss(exchange="ring")(a, b, 1.0, 0.0)
+        # This rank's two gradients and a few numbers. Another rank's block would be a third.
+        assert 2 <= memory.held() / a.nbytes < 2.1
+        value.backward()
 
-    assert {run_ranks(size, work)[0] for size in (1, 2, 4)} == {2 * 256 * 16 * 4}
+    run_ranks(size, work)
 
 
 def test_labels_follow_the_hard_negatives_across_ranks():

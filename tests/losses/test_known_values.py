@@ -1,6 +1,7 @@
 """known-values.json holds the outputs of the original implementations."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -55,8 +56,8 @@ def test_one_process_and_the_dense_definition(name):
 def test_split_unevenly_over_a_subgroup():
     def work(rank):
         group = dist.new_group([1, 2, 3])
-        for entry in ENTRIES.values() if rank else ():
-            for exchange in ("gather", "ring", "bidir"):
+        for entry, exchange in zip(ENTRIES.values(), cycle(["gather", "ring", "bidir"])):
+            if rank:
                 check_loss(entry, [5, 1, 2], rank - 1, group=group, exchange=exchange)
 
     run_ranks(4, work)

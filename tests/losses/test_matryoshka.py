@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import mpcl
-from tests.harness.batches import DENSE, LEARNABLE, SCALARS, every_option, gradients, make_batch
+from tests.harness.batches import DENSE, make_batch
 from tests.harness.compare import assert_equal
 from tests.harness.ranks import run_ranks
 
@@ -11,30 +13,7 @@ DIMS, WEIGHTS = (2, 4), (0.5, 2.0)
 
 
 def dense(batch):
-    arguments, value = dict(batch.arguments), 0
-    arguments |= {n: x.clone().requires_grad_() for n, x in arguments.items() if n in LEARNABLE}
-    for dim, weight in zip(DIMS, WEIGHTS, strict=True):
-        prefixes = {name: F.normalize(x[:, :dim]) for name, x in list(arguments.items())[:2]}
-        value += weight * DENSE[batch.loss](**arguments | prefixes, **batch.options)
-    return value, gradients(value, arguments)
-
-
-@pytest.mark.parametrize("split", [[6], [4, 0, 3]])
-def test_the_weighted_sum_over_renormalised_prefixes(split):
-    def work(rank):
-        for batch in filter(lambda batch: batch.loss != "swav_loss", every_option(split)):
-            expected, expected_gradients = dense(batch)
-            for exchange in ("gather", "sliced", "ring", "bidir"):
-                inner = getattr(mpcl, batch.loss)(**batch.options, exchange=exchange)
-                arguments = batch.local(rank)
-                value = mpcl.MatryoshkaLoss(inner, DIMS, WEIGHTS)(**arguments)
-                found = gradients(value, arguments)
-                assert_equal(value, expected, 1e-10)
-                for name, whole in expected_gradients.items():
-                    factor = 1 if name in SCALARS else len(split)
-                    assert_equal(found[name], factor * batch.share(name, whole, rank), 1e-10)
-
-    run_ranks(len(split), work)
+    return replace(batch, prefixes=dict(zip(DIMS, WEIGHTS, strict=True))).dense()
 
 
 def test_a_subclass_with_its_own_forward_sees_each_prefix():
@@ -85,5 +64,7 @@ def test_errors_reach_every_rank():
     run_ranks(2, work)
     with pytest.raises(ValueError, match="got SwAVLoss"):
         mpcl.MatryoshkaLoss(mpcl.SwAVLoss(num_crops=2), [4])
+    with pytest.raises(ValueError, match="got LateInteractionLoss"):
+        mpcl.MatryoshkaLoss(mpcl.LateInteractionLoss(), [2])
     with pytest.raises(ValueError, match="2 dims and 1 weights"):
         mpcl.MatryoshkaLoss(mpcl.ClipLoss(), [2, 4], [1.0])

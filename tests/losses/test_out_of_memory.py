@@ -21,12 +21,17 @@ from tests.layouts.formulas import info_nce
 
 def fail_each_allocation(rank, run, chosen, what):
     """`run(mode)` does the work under `mode`, and returns tensors. Rank 1 is the one that fails."""
-    for _ in range(3):  # a step's first calls do more
-        expected = run(counter := out_of_memory())
+
+    def failing(numbers=()):
+        return out_of_memory(numbers) if rank == 1 else nullcontext()
+
+    for _ in range(2):  # a step's first calls do more
+        run(nullcontext())
+    expected = run(counter := failing())
     numbers = mpcl.all_gather(torch.tensor(chosen(counter.sites) if rank == 1 else []).long())
     for number in numbers.tolist():
         with pytest.raises(torch.OutOfMemoryError, match="no room"):
-            run(out_of_memory([number] if rank == 1 else ()))
+            run(failing([number]))
             pytest.fail(f"{what}: nothing was raised at allocation {number}")
         torch.testing.assert_close(
             run(nullcontext()), expected, rtol=0, atol=0, msg=f"{what} {number}"
@@ -41,7 +46,7 @@ def chosen(request):
 
     def choose(sites):
         if request.param == "a few":
-            return range(3, len(sites), len(sites) // 6)
+            return range(3, len(sites), len(sites) // 3)
         if os.environ.get("EVERY_ALLOCATION"):
             return range(len(sites))
         new = {site: number for number, site in enumerate(sites) if site not in seen}

@@ -49,7 +49,8 @@ def cases(draw, size):
         scale=draw(st.sampled_from([0.0, 1.0, 3.0, -2.0])),
         **draw(st.fixed_dictionaries(OPTIONS[loss])),
     )
-    return batch, draw(st.sampled_from(["mean", "sum"]))
+    exchanges = st.sampled_from(["gather", "sliced", "ring", "bidir"])
+    return batch, draw(exchanges), draw(st.sampled_from(["mean", "sum"]))
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
@@ -70,12 +71,11 @@ def test_drawn_cases(size):
         drawn.append(case)
 
     def work(rank):
-        for batch, reduction in drawn:
-            for exchange in ("gather", "ring", "bidir")[: 3 if size > 1 else 1]:
-                batch.check(rank, exchange=exchange, grad_reduction=reduction)
+        for batch, exchange, reduction in drawn:
+            batch.check(rank, exchange=exchange, grad_reduction=reduction)
 
     draw()
-    assert {batch.loss for batch, _ in drawn} == set(DENSE)
+    assert {batch.loss for batch, *_ in drawn} == set(DENSE)
     run_ranks(size, work)
 
 

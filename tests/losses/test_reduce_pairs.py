@@ -1,6 +1,8 @@
 """`reduce_pairs`, `global_index` and `global_mean`."""
 
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -114,9 +116,20 @@ def test_dicts_of_any_dtype_and_shape_with_dropped_rows():
 
 
 def test_the_losses_in_the_docs():
-    written = {"__name__": "own_loss"}
+    written, further = (
+        {"__name__": "own_loss"},
+        {
+            "info_nce": {},
+            "masked_info_nce": {"passage_ids": torch.arange(9) % 6},
+            "with_spread_out": {},
+            "weighted_info_nce": {"weights": torch.arange(9.0).double()},
+        },
+    )
     for block in blocks("docs/own-loss.md"):
         exec(block.code, written)
+        if block.marker.endswith(Path(__file__).name):
+            defined = set(re.findall(r"^def (\w+)", block.code, re.MULTILINE))
+            assert defined and defined <= further.keys(), f"nothing here runs line {block.line}"
 
     def dense(name, queries, passages, logit_scale, passage_ids=None, weights=None):
         dots, each = queries @ passages.T, torch.arange(len(queries))
@@ -133,12 +146,7 @@ def test_the_losses_in_the_docs():
         return losses.mean() if weights is None else (weights * losses).sum() / weights.sum()
 
     def work(rank):
-        for name, more in {
-            "info_nce": {},
-            "masked_info_nce": {"passage_ids": torch.arange(9) % 6},
-            "with_spread_out": {},
-            "weighted_info_nce": {"weights": torch.arange(9.0).double()},
-        }.items():
+        for name, more in further.items():
             batch = make_batch("RetrievalLoss", [4, 0, 5], run=1)
             batch.arguments |= more
             own, whole = batch.local(rank), leaves(batch.arguments, torch.float64)

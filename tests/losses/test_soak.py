@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.harness.batches import every_option
+from tests.harness.batches import OPTIONS, make_batch
 from tests.harness.ranks import run_ranks
 
 
@@ -21,7 +21,8 @@ def test_1000_steps_with_changing_batches_and_delays_stay_exact_in_flat_memory()
         shared, own, usage = random.Random(0), random.Random(rank), []
         for step in range(1000):
             split = [shared.choice([0, 1, 2, 3, 5, 8, 13, 40]) for _ in range(4)]
-            batch = shared.choice(every_option(split, seed=step, width=16))
+            loss, options = shared.choice(OPTIONS)
+            batch = make_batch(loss, split, seed=step, width=16, **options)
             # Now and then long enough that the others sign the store.
             time.sleep(1.2 if own.random() < 0.001 else own.random() * 0.003)
             batch.check(rank, exchange=shared.choice(["gather", "sliced", "ring", "bidir"]))

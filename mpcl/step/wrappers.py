@@ -205,6 +205,8 @@ class Shards:
                 for wrapper in (pre_forward, post_backward):
                     method = functools.partial(wrapper, index, getattr(unit, wrapper.__name__))
                     stack.enter_context(patched(unit, wrapper.__name__, method))
+                if unit.device.type == "cpu":  # torch 2.8's gloo sums when it is asked to average
+                    stack.enter_context(patched(unit, "force_sum_reduction_for_comms", True))
             for module in self._modules:
                 if module is not skip:
                     stack.enter_context(copying_outputs(module))

@@ -82,8 +82,6 @@ class Layout:
             accelerator.state.distributed_type = DistributedType.FSDP
             PartialState().distributed_type = DistributedType.FSDP  # which that one is renewed from
             accelerator.state.fsdp_plugin = plugin
-            if torch.__version__ < "2.13":
-                _reduce_by_sums(accelerator)
 
     def weights(self, model):
         if self.stage is None:
@@ -94,20 +92,6 @@ class Layout:
 ALONE, DDP = Layout("one process", ranks=1), Layout("DDP")
 LAYOUTS = [ALONE, DDP, Layout("ZeRO 2", stage=2), Layout("ZeRO 3", stage=3), Layout("FSDP2")]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.name)
-
-
-def _reduce_by_sums(accelerator):
-    """In torch 2.8 gloo's reduce-scatter sums when it is asked to average, as FSDP2 does."""
-    theirs = accelerator.prepare
-
-    def prepare(*args, **kwargs):
-        prepared = theirs(*args, **kwargs)
-        for module in (x for y in args if isinstance(y, torch.nn.Module) for x in y.modules()):
-            if isinstance(module, torch.distributed.fsdp.FSDPModule):
-                module.set_force_sum_reduction_for_comms(True)
-        return prepared
-
-    accelerator.prepare = prepare
 
 
 def with_layout(layout, trainer):

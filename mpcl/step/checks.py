@@ -8,6 +8,7 @@ Under torch 2.8 an audit cannot check that a kept graph's saved tensors are unch
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,6 +30,12 @@ from mpcl.step.state import Habits, fingerprint
 FIRST_AUDITS, AUDIT_EVERY = 3, 100
 # bfloat16 has 8 bits: a sum of equal terms loses 3% at 64 of them, and stops growing at 256.
 _MOST_BFLOAT16_TERMS = 32
+
+
+class Audit(IntEnum):
+    """The ranks make the highest that any of them is due."""
+
+    NONE, LATER, FIRST = range(3)
 
 
 @dataclass
@@ -65,9 +72,11 @@ class Checks:
         self._learned_in_forward: list[str] = []
         self.audits = False
 
-    def audit_is_due(self) -> bool:
+    def audit_due(self) -> Audit:
         steps, modes = self.histories[0].steps, self.histories[0].modes
-        return steps < FIRST_AUDITS or steps % AUDIT_EVERY == 0 or self._mode not in modes
+        if steps < FIRST_AUDITS or steps % AUDIT_EVERY == 0 or self._mode not in modes:
+            return Audit.LATER if steps else Audit.FIRST
+        return Audit.NONE
 
     def settings(self, terms: int) -> None:
         if not torch.is_grad_enabled():
@@ -81,6 +90,14 @@ class Checks:
     def begin(self, audits: bool, loss: object) -> None:
         self.audits, self.strays = audits, Strays(self._layout, self._replicas, loss)
         self._gradients = self._read_gradients()
+
+    def weights(self, weights: Mapping[str, Tensor], groups: Sequence[Peers], remedy: str) -> None:
+        prints, device = list(map(fingerprint, weights.values())), self._layout.device
+        equal = [are_equal(peers, prints, device) for peers in groups]
+        if names := [name for name, *same in zip(weights, *equal, strict=True) if not all(same)]:
+            raise ValueError(
+                f"the replicas start with different values of {_listed(names)}. {remedy}"
+            )
 
     def forward(self, record: Record) -> None:
         if record.changes and record.changes.unfrozen:

@@ -31,10 +31,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from mpcl.comm import Peers, Span, resolve
+from mpcl.comm import GroupLike, Peers, Span, resolve
 from mpcl.step import keep as keeping
 from mpcl.step.census import Place
-from mpcl.step.checks import FIRST_AUDITS, Checks
+from mpcl.step.checks import FIRST_AUDITS, Audit, Checks
 from mpcl.step.faults import Faults, Restart, fewest_groups
 from mpcl.step.gradients import GradientCache, zero_gradients
 from mpcl.step.graph import reaches_only
@@ -179,7 +179,7 @@ class Step:
         numbers = {
             **counts._asdict(),
             "keep": 0 if layout.cannot_keep else limits.code,
-            "audit": self.training and checks.audit_is_due(),
+            "audit": self.training and checks.audit_due(),
             "frozen": not all(parameter.requires_grad for parameter in checks.names),
         }
         spans = self._spans = self.faults.meet(self._everyone, numbers, has_data)
@@ -191,7 +191,7 @@ class Step:
             )
         if not self.training:
             return
-        checks.begin(spans["audit"].high > 0, self.objective.loss)
+        checks.begin(spans["audit"].high > Audit.NONE, self.objective.loss)
         self._budget = Budget(
             layout,
             limits,
@@ -200,6 +200,15 @@ class Step:
             settles=bool(self._settling()),
             speaks=not any(peers.rank for peers in (self.replicas, *self._lockstep)),
         )
+
+    def check_weights(
+        self, replicated: Mapping[str, Tensor], axes: Sequence[GroupLike], remedy: str
+    ) -> None:
+        """After `start`. Only in a model's first step, since rounding may part them later."""
+        if self._spans["audit"].high == Audit.FIRST:
+            with self._together():
+                groups = [resolve(axis, self.objective.timeout) for axis in axes]
+                self.checks.weights(replicated, groups, remedy)
 
     # 2. The first pass.
 

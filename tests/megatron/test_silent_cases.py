@@ -240,6 +240,27 @@ def test_unsupported_settings_are_refused_before_any_data_is_read():
         global_batch_schedule(CLIP.loss(grad_reduction="sum"))
 
 
+def test_replicas_that_start_apart_or_would_never_be_reduced_are_refused_on_every_rank():
+    def work(cluster):
+        job = Job(cluster, CLIP)
+        with (
+            patched(job.config, "finalize_model_grads_func", None),
+            pytest.raises(ValueError, match="only its own share of the gradient"),
+        ):
+            job.step()
+
+        scales = [x for name, x in job.parameters.items() if name.endswith("log_scale")]
+        for axis in (cluster.groups.dp, cluster.groups.cp):
+            for scale in scales:
+                scale.data += axis.rank()
+            with pytest.raises(ValueError, match=r"different values of \S*log_scale\. Build"):
+                job.step()
+            job.model[0].broadcast_params()
+        assert_exact(job)
+
+    Setup(pp=2, dp=2, cp=2).run(work)
+
+
 def test_a_temperature_outside_the_model_is_refused():
     def work(cluster):
         scale = torch.nn.Parameter(torch.ones((), dtype=torch.float64))

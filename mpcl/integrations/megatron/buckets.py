@@ -54,13 +54,23 @@ def own_gradients(parts: Sequence[nn.Module]) -> list[Tensor]:
     return [x for x in found if x is not None]
 
 
-def replicated_gradients(parts: Sequence[nn.Module], config: Any) -> dict[str, Tensor | None]:
+def replicated_gradients(parts: Sequence[nn.Module]) -> dict[str, Tensor | None]:
     """Those that the schedule has reduced whole. The distributed optimizer's are shards."""
+    found = _replicated(parts, unless="use_distributed_optimizer")
+    return {name: p.main_grad for name, p in found.items()}
+
+
+def replicated_weights(parts: Sequence[nn.Module]) -> dict[str, Tensor]:
+    """Those that are whole before forward, which otherwise gathers them."""
+    return _replicated(parts, unless="overlap_param_gather")
+
+
+def _replicated(parts: Sequence[nn.Module], unless: str) -> dict[str, Any]:
     ddps = [x for x in parts if isinstance(x, DistributedDataParallel)]
     return {
-        f"part {index}." * (len(parts) > 1) + name: p.main_grad
-        for index, ddp in enumerate(ddps if config.finalize_model_grads_func else ())
-        if not ddp.ddp_config.use_distributed_optimizer
+        f"part {index}." * (len(parts) > 1) + name: p
+        for index, ddp in enumerate(ddps)
+        if not getattr(ddp.ddp_config, unless)
         for name, p in ddp.module.named_parameters()
         if hasattr(p, "main_grad") and getattr(p, "allreduce", True)  # which experts lack
     }

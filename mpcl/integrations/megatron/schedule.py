@@ -18,6 +18,7 @@ from mpcl.integrations.megatron.buckets import (
     prefetching,
     reducing_in_order,
     replicated_gradients,
+    replicated_weights,
 )
 from mpcl.integrations.megatron.groups import refuse_model_parallel_peers
 from mpcl.integrations.megatron.once import Once, Plan, run_with_plan
@@ -132,6 +133,7 @@ def global_batch_schedule(
                 call.check(step)
             tapes = tape.Tapes(keywords["data_iterator"], step, splits=given * plan.splits)
             step.start(counts, tapes.has_data)
+            call.check_weights(step)
             call.modules.meet(step, call.loss_scale)
 
             with plan.weighing(step, call.parts, given), call.in_step(step, tapes) as forward_step:
@@ -159,7 +161,7 @@ def global_batch_schedule(
                 if step.most.once:
                     call.check_signs(step)
                 step.conclude()
-                step.check_gradients(replicated_gradients(call.modules.replicated, config))
+                step.check_gradients(replicated_gradients(call.modules.replicated))
                 plan.learn(step)
                 step.gradients = own_gradients(call.parts) if step.towers else None
         return [logged(step.value, step.stats) for _ in range(given * step.layout.runs_loss)]
@@ -234,6 +236,8 @@ class _Call:
         if self.counts.once:
             settings.refuse_short_first_pass(self.config, self.counts, len(self.parts))
         if self._training:
+            replicas = groups.dp.size() * groups.cp.size() if self.modules.wrappers else 1
+            settings.refuse_unfinished_gradients(self.config, self.parts, replicas)
             settings.refuse_unsaveable_optimizer(self.parts)
             if not step.layout.cannot_keep:
                 settings.never_overwrite_gradients(self.parts)
@@ -241,6 +245,15 @@ class _Call:
             refuse_model_parallel_peers(step.objective.peers(), groups.dp)
         if self._weighs_by_tokens:
             self._tokens = keywords["seq_length"] * keywords["micro_batch_size"] // groups.cp.size()
+
+    def check_weights(self, step: Step) -> None:
+        """Unlike torch's DDP, Megatron's does not copy rank 0's weights."""
+        step.check_weights(
+            replicated_weights(self.modules.replicated),
+            [self._groups.dp, self._groups.cp],
+            "Build the model and its head from one seed on all replicas, or call "
+            "broadcast_params() on Megatron's DDP before you make the optimizer.",
+        )
 
     def check_signs(self, step: Step) -> None:
         with step.faults.recording():

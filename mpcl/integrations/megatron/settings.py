@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.moe.router import Router
+from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from mpcl.integrations.megatron import private
@@ -54,6 +55,21 @@ def refuse_unsupported(config: Any, forward_only: bool) -> None:
         raise ValueError(
             "under calculate_per_token_loss only the schedule can normalise the gradients. "
             "Set config.finalize_model_grads_func=finalize_model_grads."
+        )
+
+
+def refuse_unfinished_gradients(config: Any, parts: Sequence[nn.Module], replicas: int) -> None:
+    """`replicas` counts the ranks that a wrapper has to reduce over."""
+    is_tied = config.pipeline_model_parallel_size > 1 and any(
+        getattr(x, "share_embeddings_and_output_weights", False) for x in unwrap_model(list(parts))
+    )
+    if config.finalize_model_grads_func is None and (
+        replicas > 1 or config.sequence_parallel or is_tied
+    ):
+        raise ValueError(
+            "the schedule would leave each rank with only its own share of the gradient. Set "
+            "config.finalize_model_grads_func=finalize_model_grads, from "
+            "megatron.core.distributed, and do not call that function yourself."
         )
 
 

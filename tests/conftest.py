@@ -4,6 +4,8 @@ import os
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
+# A rank that is forked after the tokenizer has started its threads would wait for them forever.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 # With more ranks than cores, gloo's thread would pre-empt a lock's holder and spin on the lock.
 with contextlib.suppress(AttributeError, OSError):

@@ -1,7 +1,7 @@
+import ctypes
 import gc
 import random
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +10,19 @@ from tests.harness.batches import OPTIONS, make_batch
 from tests.harness.ranks import run_ranks
 
 
-def resident_bytes():
+class Heap(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes():
+    """Not the resident set, which moves by megabytes as the heap is trimmed."""
     gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = Heap
+    *_, mapped, _, _, in_use, _, _ = read().sizes
+    return mapped + in_use
 
 
 @pytest.mark.slow
@@ -28,10 +38,10 @@ def test_1000_steps_with_changing_batches_and_delays_stay_exact_in_flat_memory()
             batch.check(rank, exchange=shared.choice(["gather", "sliced", "ring", "bidir"]))
             if step in (249, 999):
                 tensors = sum(type(x) is torch.Tensor for x in gc.get_objects())
-                usage.append((resident_bytes(), tensors))
+                usage.append((allocated_bytes(), tensors))
         return usage
 
     for (early_bytes, early_tensors), (late_bytes, late_tensors) in run_ranks(4, work, timeout=500):
         print(f"memory grew by {(late_bytes - early_bytes) / 2**20:.2f} MiB")
-        assert late_bytes - early_bytes < 2 * 2**20
+        assert late_bytes - early_bytes < 2**20
         assert late_tensors <= early_tensors + 10

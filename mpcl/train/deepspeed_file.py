@@ -67,7 +67,10 @@ def fit_to_job(config: Config, width: int = 0) -> dict[str, Any]:
             cause = f"the job has {values[0]!r}. Change {setting}" if setting else cause
             problems.append(f'{key} is {given!r}, but {cause}, or write "auto" in its place')
     if "scheduler" in file and adam.min_lr:
-        problems.append("scheduler takes the place of optimizer.min_lr. Remove one of them")
+        problems.append(
+            "scheduler takes the place of optimizer.min_lr. Leave that unset, or keep the job's "
+            "cosine with engine.deepspeed.scheduler=auto"
+        )
     # DeepSpeed ignores a section that it does not know, and publishes no list of them all.
     known = {"data_types", *(key.partition(".")[0] for key in (*agreed, *free))}
     for key in engine.deepspeed.keys() - known:

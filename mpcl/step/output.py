@@ -156,7 +156,7 @@ def copy_batch(batch: Any) -> Any:
 def check_outputs(outputs: Outputs) -> Outputs:
     if not (outputs is None or callable(outputs)):
         raise ValueError(
-            f"outputs must be a function of (output, chunk), or None; got {outputs!r}."
+            f"outputs must be a function of (output, microbatch), or None; got {outputs!r}."
         )
     return outputs
 

@@ -24,14 +24,14 @@ from mpcl.step.terms import UnknownCounts
 logger = logging.getLogger("mpcl")
 _OTHER_MODULES = (
     "the ranks ran different sharded modules in the same turn, which mixes up their parameters and "
-    "gradients. Order the chunks alike on every rank, with as many for each tower; a chunk may "
+    "gradients. Order the microbatches alike on every rank, with as many for each tower; one may "
     "have no rows. Zero the gradients before you go on."
 )
 _NO_GRAPH = "no output of the model needs a gradient. Unfreeze the parameters that are to learn."
 _UNEVEN_SEAM = (
     "the step goes without `once`, since a term's count is not announced, and then every rank of a "
     "sharded model needs equally many `chunks`. Announce the count, as (None, count), or add "
-    "chunks with no rows."
+    "microbatches with no rows."
 )
 _LATE_TERM = (
     "a microbatch of `once` gave a term of microbatch_loss that the first one lacked, too late for "
@@ -40,7 +40,7 @@ _LATE_TERM = (
 )
 
 
-class Chunk:
+class AdapterMicrobatch:
     """For adapters: a microbatch that calls the model itself."""
 
     def run(self, model: nn.Module) -> Any:
@@ -125,7 +125,7 @@ def run_step(
     """Adds `weight` times the loss's gradient. The rest is as in `mpcl.cached_backward`."""
     options: Any = {"keep": keep, "replay_tolerance": replay_tolerance}
     step = Step(loss, engine.layout, **options)
-    given = _Chunks(step, chunks, once, outputs)
+    given = _Given(step, chunks, once, outputs)
     try:
         with step:
             step.start(given.counts)
@@ -223,7 +223,7 @@ class Collectives:
             self._audited = None
 
 
-class _Chunks:
+class _Given:
     """A step's microbatches, and how each gives the loss's arguments."""
 
     def __init__(self, step: Step, chunks: Any, once: Any, outputs: Outputs) -> None:
@@ -235,7 +235,7 @@ class _Chunks:
             self._first, self._once = _listed("chunks", chunks), _listed("once", once)
             if not self._first:
                 raise ValueError(
-                    "chunks is empty. Every rank passes at least one chunk, which may have no "
+                    "chunks is empty. Every rank passes at least one microbatch, which may have no "
                     "rows; if an iterator ended early, give every rank the same number of batches."
                 )
         # Where the microbatches of `once` begin, if they have joined the others.
@@ -254,29 +254,29 @@ class _Chunks:
 
     def __getitem__(self, key: Key) -> Any:
         """Past a rank's last microbatch, that one runs again."""
-        chunks = self._once if key.once else self._first
-        return chunks[min(key.number, len(chunks) - 1)]
+        given = self._once if key.once else self._first
+        return given[min(key.number, len(given) - 1)]
 
     def sizes(self, key: Key) -> InputSizes:
         return tuple(x.numel() for x in tensors_of(self[key]))
 
     def forward(self, engine: Engine, key: Key) -> Any:
-        chunk, model, root = self[key], engine.model, engine.sharded_root
+        microbatch, model, root = self[key], engine.model, engine.sharded_root
 
         def arguments(output: Any) -> Any:
-            return output if self._outputs is None else self._outputs(output, chunk)
+            return output if self._outputs is None else self._outputs(output, microbatch)
 
         with ExitStack() as stack:
             if engine.forward_communicates:
                 stack.enter_context(engine.collectives.in_forward(self._step, key))
             if root is not None:
                 stack.enter_context(copying_outputs(root, arguments))
-            if isinstance(chunk, Chunk):
-                output = chunk.run(model)
-            elif isinstance(chunk, Mapping):
-                output = model(**chunk)
+            if isinstance(microbatch, AdapterMicrobatch):
+                output = microbatch.run(model)
+            elif isinstance(microbatch, Mapping):
+                output = model(**microbatch)
             else:
-                output = model(*chunk) if isinstance(chunk, tuple) else model(chunk)
+                output = model(*microbatch) if isinstance(microbatch, tuple) else model(microbatch)
         return arguments(output) if root is None else output
 
 
@@ -330,8 +330,8 @@ def _zeros(gradient: Tensor | None) -> Tensor | None:
 def _listed(name: str, chunks: Any) -> list[Any]:
     if isinstance(chunks, Mapping | str) or not isinstance(chunks, Iterable):
         raise ValueError(
-            f"{name} must hold one item per chunk; got a {type(chunks).__name__}. "
-            "For a single chunk pass [chunk]."
+            f"{name} must hold one item per microbatch; got a {type(chunks).__name__}. "
+            "For a single microbatch pass [microbatch]."
         )
     # An iterator may yield the same tensors each time, filled anew.
     return list(chunks if isinstance(chunks, Sequence) else map(copy_batch, chunks))

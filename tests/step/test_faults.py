@@ -148,7 +148,7 @@ ECHO = Function(lambda _, *output: output)
     ("changes", "message"),
     [
         ({"model": lambda *output: output}, "must be an nn.Module"),
-        ({"chunks": {"images": X}}, r"pass \[chunk\]"),
+        ({"chunks": {"images": X}}, r"pass \[microbatch\]"),
         ({"chunks": [(X, X)]}, "returned 2 values, but the loss takes"),
         ({"chunks": [(X, X, 1.0), (X[:, :2], X, 1.0)]}, "cannot be joined"),
         ({"loss": lambda a, b, scale: a[0]}, "one-element tensor"),

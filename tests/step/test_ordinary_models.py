@@ -78,7 +78,7 @@ def test_sharded_branches_must_be_taken_by_all_ranks_together(engine):
         for name in ("other modules in one turn", "another order"):
             # From a second chunk on, ZeRO 3 raises an error of its own.
             chunks = [own[:1] if engine == "ZeRO 3" else own for own in BRANCHES[name]]
-            with pytest.raises(mpcl.RankMismatchError, match="Order the chunks alike"):
+            with pytest.raises(mpcl.RankMismatchError, match="Order the microbatches alike"):
                 check(ENGINES[engine], branching(), chunks)
 
     run_ranks(2, work, timeout=60)

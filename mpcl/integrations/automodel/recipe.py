@@ -13,7 +13,7 @@ from mpcl.losses.late_interaction import LateInteractionLoss
 from mpcl.losses.retrieval import RetrievalLoss
 from mpcl.step import Step, check_options
 from mpcl.step.pytorch import PyTorch
-from mpcl.step.sequential import Chunk, run_step
+from mpcl.step.sequential import AdapterMicrobatch, run_step
 
 _OPTIONS: dict[str, Any] = {"keep": "auto", "replay_tolerance": "auto"}
 # What a config may say of other ranks' negatives, and the value that the whole batch contradicts.
@@ -58,7 +58,7 @@ class TrainBiEncoderRecipe(private.WindowRecipe):
         is_multi_vector = private.is_multi_vector(model)
         # The stock recipe ignores the temperature of embeddings that are not normalised.
         scale = 1 / self.temperature if private.unwrapped(model).l2_normalize else 1.0
-        chunks, passages, world = [], 0, self.dist_env
+        microbatches, passages, world = [], 0, self.dist_env
         for batch in batches:
             count = self.train_n_passages * len(batch["q_attention_mask"])
             if batch.get("passage_doc_ids") is None:
@@ -66,18 +66,18 @@ class TrainBiEncoderRecipe(private.WindowRecipe):
                 number = torch.arange(passages, passages + count) * world.world_size + world.rank
                 batch = {**batch, "passage_doc_ids": -1 - number}
             passages += count
-            chunks.append(
+            microbatches.append(
                 _Microbatch(
                     batch, world.device, config, scale, self.train_n_passages, is_multi_vector
                 )
             )
         engine = _Engine(model, isinstance(config, FSDP2Config) and config.defer_fsdp_grad_sync)
         loss = LateInteractionLoss() if is_multi_vector else RetrievalLoss()
-        return run_step(engine, loss, chunks, (), None, **self._options).value
+        return run_step(engine, loss, microbatches, (), None, **self._options).value
 
 
 @dataclass
-class _Microbatch(Chunk):
+class _Microbatch(AdapterMicrobatch):
     batch: dict[str, Any]
     device: Any
     distributed_config: DDPConfig | FSDP2Config

@@ -18,14 +18,14 @@ from mpcl.integrations.sentence_transformers.features import (
     spans,
     trimmed,
 )
-from mpcl.step.sequential import Chunk
+from mpcl.step.sequential import AdapterMicrobatch
 
 # One more forward must save this many tokens of padding. On a GPU fewer cannot hide its launches.
 _TOKENS_OF_A_FORWARD_ON_CPU, _TOKENS_OF_A_FORWARD = 128, 4096
 
 
 @dataclass
-class MiniBatch(Chunk):
+class Microbatch(AdapterMicrobatch):
     """Some rows of one column, for the loss's argument `name`."""
 
     features: Features
@@ -76,7 +76,7 @@ class Column:
 
     def __init__(self, parts: Sequence[Part], limits: Limits, sorts: bool = True) -> None:
         self.parts, self._limits = [x.features for x in parts], limits
-        self.mini_batches: list[MiniBatch] = []
+        self.microbatches: list[Microbatch] = []
         masks = (x["attention_mask"] for x in self.parts if by_token(x))
         self._most_tokens = max((x.numel() for x in masks), default=0)
         order, taken = [torch.zeros(0, dtype=torch.int64)], 0
@@ -88,10 +88,10 @@ class Column:
 
     def fill(self, count: int, sample: Features) -> None:
         """Up to `count` microbatches, with ones that give no rows."""
-        if len(self.mini_batches) < count:
+        if len(self.microbatches) < count:
             # Only plain text is certain to have been sliced rightly.
             sample = private.slice_rows(sample, 0, 1) if is_plain(sample) else sample
-            self.mini_batches += [MiniBatch(sample, 0)] * (count - len(self.mini_batches))
+            self.microbatches += [Microbatch(sample, 0)] * (count - len(self.microbatches))
 
     def untrimmed(self) -> Iterator[Features]:
         """In the window's order, for another model, to which padding may matter."""
@@ -116,14 +116,14 @@ class Column:
         for start, stop in ranges or self._ranges(features):
             rows = _slice(features, start, stop)
             rows = rows if extents is None else trimmed(rows, extents[start:stop])
-            self.mini_batches.append(MiniBatch(rows, stop - start))
+            self.microbatches.append(Microbatch(rows, stop - start))
         return order
 
     def _ranges(self, features: Features) -> list[tuple[int, int]]:
         if self._limits.size is None or "offsets" in features:  # bags of tokens have no graph
             return [(0, count_rows(features))]
         has_tokens = "attention_mask" in features or "cu_seq_lens_q" in features
-        return private.mini_batch_ranges(
+        return private.microbatch_ranges(
             features, self._limits.size, self._limits.tokens if has_tokens else None
         )
 

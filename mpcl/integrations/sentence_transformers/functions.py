@@ -6,7 +6,7 @@ from typing import Any
 from sentence_transformers.base.data_collator import DEFAULT_LABEL_COLUMNS
 from torch import Tensor
 
-from mpcl.integrations.sentence_transformers.columns import MiniBatch
+from mpcl.integrations.sentence_transformers.columns import Microbatch
 from mpcl.integrations.sentence_transformers.features import Features
 from mpcl.integrations.sentence_transformers.window import Cutter, Source, Work, dealt, named
 from mpcl.losses.common.base import Arguments
@@ -16,23 +16,23 @@ from mpcl.step.whole_batch import WholeBatch
 def function_work(loss: WholeBatch, source: Source, cutter: Cutter) -> Work:
     """The rows are not sorted, since each column would have an order of its own."""
     ours, labels = _OnColumns(loss, source), source.labels(cutter.device)
-    chunks: list[MiniBatch] = []
+    microbatches: list[Microbatch] = []
     for name, column in zip(ours.positional, cutter.columns(source, sorts=False), strict=True):
-        mini_batches = named(column, name)
-        if not chunks and labels is not None and ours.label_name:
-            for mini_batch, rows in dealt(labels, mini_batches):
-                mini_batch.more["labels"] = rows
-        chunks += mini_batches
-    return Work(ours, chunks, _arguments)
+        of_column = named(column, name)
+        if not microbatches and labels is not None and ours.label_name:
+            for microbatch, rows in dealt(labels, of_column):
+                microbatch.more["labels"] = rows
+        microbatches += of_column
+    return Work(ours, microbatches, _arguments)
 
 
-def _arguments(output: Features, mini_batch: MiniBatch) -> dict[str, Any]:
+def _arguments(output: Features, microbatch: Microbatch) -> dict[str, Any]:
     if "sentence_embedding" not in output:
         raise ValueError(
             "a whole_batch function gets each column's sentence_embedding, which this model does "
             "not give. Write the loss as a module that calls the model."
         )
-    return {mini_batch.name: mini_batch.take(output, "sentence_embedding"), **mini_batch.more}
+    return {microbatch.name: microbatch.take(output, "sentence_embedding"), **microbatch.more}
 
 
 class _OnColumns(WholeBatch):

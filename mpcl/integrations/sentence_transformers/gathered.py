@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from mpcl.comm import Peers, gathered_over, handshake
 from mpcl.integrations.sentence_transformers import private
-from mpcl.integrations.sentence_transformers.columns import MiniBatch
+from mpcl.integrations.sentence_transformers.columns import Microbatch
 from mpcl.integrations.sentence_transformers.features import Features, count_rows
 from mpcl.integrations.sentence_transformers.lookup import (
     LAYERS,
@@ -106,13 +106,15 @@ class Gathered(WholeBatch):
         self._calls = {f"call {i}": x for i, x in enumerate(sorted(needs.calls, key=repr))}
 
     def work(self) -> Work:
-        chunks, model = [], self._models[0][0]
+        microbatches, model = [], self._models[0][0]
         has_layers = LAYERS in self._needs.outputs[0]
         for name, call in self._calls.items():
-            for x in self._columns[call.column].mini_batches:
+            for x in self._columns[call.column].microbatches:
                 given = x.features | dict(call.changes), x.rows, name, dict(call.keywords)
-                chunks.append(_WithLayers(*given, model=model) if has_layers else MiniBatch(*given))
-        return Work(self, chunks, self._arguments)
+                microbatches.append(
+                    _WithLayers(*given, model=model) if has_layers else Microbatch(*given)
+                )
+        return Work(self, microbatches, self._arguments)
 
     def _guess(self, is_multi_vector: bool) -> None:
         self._needs.outputs[0] |= TOKENS if is_multi_vector else set()
@@ -122,17 +124,17 @@ class Gathered(WholeBatch):
 
     # The step's side.
 
-    def _arguments(self, output: Features, mini_batch: MiniBatch) -> dict[str, Any]:
-        if isinstance(mini_batch, _WithLayers):
+    def _arguments(self, output: Features, microbatch: Microbatch) -> dict[str, Any]:
+        if isinstance(microbatch, _WithLayers):
             with self._setting.autocast():
-                output = {**output, LAYERS: _by_layer(mini_batch.model, output)}
-        self._has_rows[mini_batch.name] = _which_have_rows(output, mini_batch.features)
-        taken = self._taken(output, mini_batch, 0)
-        return {f"{mini_batch.name}/{name}": x for name, x in taken.items()}
+                output = {**output, LAYERS: _by_layer(microbatch.model, output)}
+        self._has_rows[microbatch.name] = _which_have_rows(output, microbatch.features)
+        taken = self._taken(output, microbatch, 0)
+        return {f"{microbatch.name}/{name}": x for name, x in taken.items()}
 
-    def _taken(self, output: Features, mini_batch: MiniBatch, model: int) -> dict[str, Tensor]:
+    def _taken(self, output: Features, microbatch: Microbatch, model: int) -> dict[str, Tensor]:
         names = {"sentence_embedding", *self._needs.outputs[model]} & output.keys()
-        return {name: mini_batch.take(output, name) for name in names}
+        return {name: microbatch.take(output, name) for name in names}
 
     def _merge(self, name: str, parts: Sequence[Any]) -> Any:
         return list(parts)
@@ -183,14 +185,16 @@ class Gathered(WholeBatch):
         seed = zlib.crc32(f"{self._setting.seed}/{self._setting.peers.rank}/{call}".encode())
         with seeded(seed, self._cutter.device):
             for features, rows in real or [(self._source.sample_of(call.column), 0)]:
-                mini_batch = MiniBatch(features | dict(call.changes), rows, "", dict(call.keywords))
-                output = mini_batch.run(forward)
-                for name, x in self._taken(output, mini_batch, call.model).items():
+                microbatch = Microbatch(
+                    features | dict(call.changes), rows, "", dict(call.keywords)
+                )
+                output = microbatch.run(forward)
+                for name, x in self._taken(output, microbatch, call.model).items():
                     parts[name].append(x)
         before = collectives_so_far(self._setting.peers.group)
         (tensors,) = window.outputs([(parts, call.column, None)])
         self._own_collectives += collectives_so_far(self._setting.peers.group) - before
-        return Answer(tensors, _which_have_rows(output, mini_batch.features))
+        return Answer(tensors, _which_have_rows(output, microbatch.features))
 
     def _attempt(self, lookup: Lookup, *arguments: Any) -> tuple[Tensor, dict[Tensor, Tensor]]:
         needs, setting = self._needs, self._setting
@@ -280,7 +284,7 @@ class Gathered(WholeBatch):
 
 
 @dataclass
-class _WithLayers(MiniBatch):
+class _WithLayers(Microbatch):
     # Without its wrappers.
     model: Any = None
 

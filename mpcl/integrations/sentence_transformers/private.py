@@ -28,7 +28,7 @@ for _owner, _names in (
     require("sentence-transformers", _owner, _names)
 
 count_rows = gradcache._get_batch_size
-mini_batch_ranges = gradcache._minibatch_ranges
+microbatch_ranges = gradcache._minibatch_ranges
 # What AdaptiveLayerLoss puts in place of the transformer's forward.
 LayerChoice = adaptive_layer.TransformerDecorator
 # What MatryoshkaLoss puts in place of a cached loss's calculate_loss.

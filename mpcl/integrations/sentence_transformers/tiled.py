@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer import losses as dense
 from torch import Tensor, nn
 
 from mpcl.integrations.sentence_transformers import losses, private
-from mpcl.integrations.sentence_transformers.columns import Column, MiniBatch
+from mpcl.integrations.sentence_transformers.columns import Column, Microbatch
 from mpcl.integrations.sentence_transformers.features import Features, Padding, padded_tokens
 from mpcl.integrations.sentence_transformers.window import Cutter, Source, Work, dealt, named
 from mpcl.kernels import compute_dtype
@@ -65,7 +65,7 @@ def tiled_work(
 ) -> Work:
     """The loss gets the queries in their microbatches' order, and the passages in those runs."""
     is_late = isinstance(inner, _LATE_INTERACTION)
-    sides: dict[str, list[MiniBatch]] = {"queries": [], "passages": []}
+    sides: dict[str, list[Microbatch]] = {"queries": [], "passages": []}
     order, counts, ids, taken = [], [], [], 0
     for source in sources:
         if source.width < 2:
@@ -74,12 +74,12 @@ def tiled_work(
         for at, column in enumerate(columns):
             side = "passages" if at else "queries"
             task = source.sample_of(at).get("task", "document" if at else "query")
-            mini_batches = named(column, side, **{"task": task} if is_late else {})
+            microbatches = named(column, side, **{"task": task} if is_late else {})
             if isinstance(inner, _GIST):
                 guided = _guided(inner, column, source.sample_of(at))
-                for mini_batch, x in dealt(guided, mini_batches):
-                    mini_batch.more[f"guide_{side}"] = x
-            sides[side] += mini_batches
+                for microbatch, x in dealt(guided, microbatches):
+                    microbatch.more[f"guide_{side}"] = x
+            sides[side] += microbatches
         first, rows = columns[0].order, len(columns[0].order)
         places = [taken + rows * i + x.order.argsort()[first] for i, x in enumerate(columns[1:])]
         order.append(torch.stack(places, 1).flatten())
@@ -96,14 +96,14 @@ def tiled_work(
     whole = ours if loss is inner else MatryoshkaLoss(ours, *_prefixes(loss, seed))
     scale = 1 / inner.temperature if isinstance(inner, _GIST) else inner.scale
 
-    def arguments(output: Features, mini_batch: MiniBatch) -> dict[str, Any]:
-        found = mini_batch.more | ({"logit_scale": scale} if mini_batch.name == "passages" else {})
+    def arguments(output: Features, microbatch: Microbatch) -> dict[str, Any]:
+        found = microbatch.more | ({"logit_scale": scale} if microbatch.name == "passages" else {})
         if is_late:
-            mask = "query_mask" if mini_batch.name == "queries" else "passage_mask"
-            found[mask] = mini_batch.take(output, "attention_mask").bool()
-            return found | {mini_batch.name: mini_batch.take(output, "token_embeddings")}
-        embeddings = mini_batch.take(output, "sentence_embedding")
-        return found | {mini_batch.name: _compared(inner, embeddings)}
+            mask = "query_mask" if microbatch.name == "queries" else "passage_mask"
+            found[mask] = microbatch.take(output, "attention_mask").bool()
+            return found | {microbatch.name: microbatch.take(output, "token_embeddings")}
+        embeddings = microbatch.take(output, "sentence_embedding")
+        return found | {microbatch.name: _compared(inner, embeddings)}
 
     if whole.rows_stand_alone():
         return Work(whole, sides["passages"], arguments, sides["queries"])

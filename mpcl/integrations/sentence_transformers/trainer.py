@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from mpcl.comm import Peers, all_sum, gather_objects, resolve
 from mpcl.integrations.accelerate import autocast_dtype, run_step
 from mpcl.integrations.sentence_transformers import private
-from mpcl.integrations.sentence_transformers.columns import Limits, MiniBatch
+from mpcl.integrations.sentence_transformers.columns import Limits, Microbatch
 from mpcl.integrations.sentence_transformers.features import Features, Padding, count_rows
 from mpcl.integrations.sentence_transformers.functions import function_work
 from mpcl.integrations.sentence_transformers.gathered import Gathered, Needs, Setting
@@ -233,14 +233,14 @@ class _Trainer(SourceWindows):
         value = self._batch_by_batch(model, own, weight * peers.size / share.rows())
         self._refuse_own_gradients(loss)
         if torch.is_grad_enabled():  # a step that adds nothing reduces what the batches have left
-            chunks = [MiniBatch(source.sample_of(0), 0)]
-            run(Work(_Zero(own_parameters(loss, self.model)), chunks, _any_embedding), 1.0)
+            microbatches = [Microbatch(source.sample_of(0), 0)]
+            run(Work(_Zero(own_parameters(loss, self.model)), microbatches, _any_embedding), 1.0)
         return _mean(peers, value)
 
     def _step(self, model: nn.Module, work: Work, weight: float, **options: Any) -> Tensor:
         if not torch.is_grad_enabled():
             return weight * _value_of(model, work)
-        arguments = self.accelerator, model, work.loss, work.chunks, work.once, work.outputs
+        arguments = self.accelerator, model, work.loss, work.microbatches, work.once, work.outputs
         with with_stats(work.loss, self._stats):
             step = run_step(*arguments, weight, replay_tolerance=self._replay_tolerance, **options)
         self.note(step.stats)
@@ -423,15 +423,15 @@ class _Zero(WholeBatch):
         self.own = nn.ParameterList(parameters)
 
 
-def _any_embedding(output: Features, mini_batch: MiniBatch) -> dict[str, Tensor]:
+def _any_embedding(output: Features, microbatch: Microbatch) -> dict[str, Tensor]:
     name = "sentence_embedding" if "sentence_embedding" in output else "token_embeddings"
-    return {"x": mini_batch.take(output, name)}
+    return {"x": microbatch.take(output, name)}
 
 
 def _value_of(model: nn.Module, work: Work) -> Tensor:
     objective = Objective(work.loss)
-    chunks = (*work.chunks, *work.once)
-    outputs = [objective.read(work.outputs(x.run(model), x)) for x in chunks]
+    microbatches = (*work.microbatches, *work.once)
+    outputs = [objective.read(work.outputs(x.run(model), x)) for x in microbatches]
     shared = {n: x for y in outputs for n, x in y.arguments.items() if n in objective.shared_names}
     with objective.evaluating():
         value = objective.call(objective.joined(outputs, shared))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpcl.comm import Peers
-from mpcl.integrations.sentence_transformers.columns import Column, Limits, MiniBatch, Part
+from mpcl.integrations.sentence_transformers.columns import Column, Limits, Microbatch, Part
 from mpcl.integrations.sentence_transformers.features import (
     Features,
     Padding,
@@ -35,9 +35,9 @@ class Work(NamedTuple):
     """What the step is given."""
 
     loss: Loss
-    chunks: list[MiniBatch]
-    outputs: Callable[[Features, MiniBatch], dict[str, Any]]
-    once: Sequence[MiniBatch] = ()
+    microbatches: list[Microbatch]
+    outputs: Callable[[Features, Microbatch], dict[str, Any]]
+    once: Sequence[Microbatch] = ()
 
 
 class _Extent(NamedTuple):
@@ -162,7 +162,7 @@ class Cutter:
             features = (x.columns[at] for x in source.batches)
             parts = [Part(x, trims and self.trims(x)) for x in features]
             columns.append(Column(parts, self.limits, sorts))
-        counts = [max(len(column.mini_batches), 1) for column in columns]
+        counts = [max(len(column.microbatches), 1) for column in columns]
         if self.lockstep.size > 1:
             counts = highest(self.lockstep, counts, self.device)
         for at, (column, count) in enumerate(zip(columns, counts, strict=True)):
@@ -170,10 +170,10 @@ class Cutter:
         return columns
 
 
-def named(column: Column, name: str, **keywords: Any) -> list[MiniBatch]:
-    return [replace(x, name=name, keywords=keywords, more={}) for x in column.mini_batches]
+def named(column: Column, name: str, **keywords: Any) -> list[Microbatch]:
+    return [replace(x, name=name, keywords=keywords, more={}) for x in column.microbatches]
 
 
-def dealt(x: Tensor, mini_batches: Sequence[MiniBatch]) -> Iterator[tuple[MiniBatch, Tensor]]:
+def dealt(x: Tensor, microbatches: Sequence[Microbatch]) -> Iterator[tuple[Microbatch, Tensor]]:
     """Each microbatch with its rows of `x`."""
-    return zip(mini_batches, x.split([y.rows for y in mini_batches]), strict=True)
+    return zip(microbatches, x.split([y.rows for y in microbatches]), strict=True)

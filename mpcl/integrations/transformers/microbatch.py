@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from mpcl.losses.common.base import Loss
 from mpcl.step.output import MICROBATCH_LOSS, REPORT, Output, map_tensors
-from mpcl.step.sequential import Chunk
+from mpcl.step.sequential import AdapterMicrobatch
 
 
 @dataclass
-class Microbatch(Chunk):
+class Microbatch(AdapterMicrobatch):
     for_model: dict[str, Any]
     for_loss: dict[str, Any]
     is_filler: bool

@@ -96,7 +96,7 @@ class Towers:
         """Whether its backbone does. Its projection may learn in any case."""
         return any(p.requires_grad for p in getattr(self._module, tower.backbone).parameters())
 
-    def chunk(self, whole: Microbatch, towers: Mapping[Tower, bool]) -> Microbatch:
+    def part(self, whole: Microbatch, towers: Mapping[Tower, bool]) -> Microbatch:
         """Runs only these `towers`, each given with whether it `learns`."""
         names = [name for tower in towers for name in tower.inputs]
         inputs = {name: x for name, x in whole.for_model.items() if name in names}

@@ -120,19 +120,19 @@ class ContrastiveTrainer(WindowTrainer):
             if not Objective(loss).is_built_in and self._highest(is_short) == [1]:
                 loss = stack.enter_context(weighed_by_rows(loss, self.state.global_step > 0))
             stack.enter_context(with_stats(self.loss, self._stats))
-            chunks, once = self._apart(model, window)
+            first, once = self._apart(model, window)
             step = run_step(
-                self.accelerator, model, loss, chunks, once, self._arguments, 1.0, **self._options
+                self.accelerator, model, loss, first, once, self._arguments, 1.0, **self._options
             )
         self.note(step.stats)
         return step.value
 
     def evaluate_batch(self, model: nn.Module, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
-        chunk = self._split(batch)
+        microbatch = self._split(batch)
         # Inside the model's forward, where a sharded parameter is whole.
-        mapping = copying_outputs(self.model, lambda output: self._arguments(output, chunk))
+        mapping = copying_outputs(self.model, lambda output: self._arguments(output, microbatch))
         with torch.no_grad(), mapping, weighed_by_rows(self.loss, True) as loss:
-            value, arguments = Objective(loss).evaluate(chunk.run(model))
+            value, arguments = Objective(loss).evaluate(microbatch.run(model))
         return value, tuple(x for x in arguments if isinstance(x, Tensor))[:2]
 
     def _apart(
@@ -157,11 +157,11 @@ class ContrastiveTrainer(WindowTrainer):
             window = window + [replace(window[0], is_filler=True)] * (most - len(window))
         # A rank's only microbatch keeps its graph anyway.
         if images_learn and most > 1 and not lacks_once:
-            first, once = ([towers.chunk(x, side) for x in window] for side in (texts, images))
+            first, once = ([towers.part(x, side) for x in window] for side in (texts, images))
             return first, once
         if images_learn and texts_learn:
             return window, []
-        return [towers.chunk(x, images | texts) for x in window], []
+        return [towers.part(x, images | texts) for x in window], []
 
     def _highest(self, *numbers: int) -> list[int]:
         return highest(resolve(None), numbers, self.args.device)
@@ -171,14 +171,14 @@ class ContrastiveTrainer(WindowTrainer):
         for_model = {name: x for name, x in batch.inputs.items() if name not in for_loss}
         return Microbatch(for_model, for_loss, batch.is_filler)
 
-    def _arguments(self, output: Any, chunk: Microbatch) -> Any:
+    def _arguments(self, output: Any, microbatch: Microbatch) -> Any:
         if self._outputs:
-            output = self._outputs(output, chunk.for_model | chunk.for_loss)
+            output = self._outputs(output, microbatch.for_model | microbatch.for_loss)
         elif hasattr(output, "image_embeds") and hasattr(output, "text_embeds"):
             output = self._of_two_towers(output)
         if self._spec:
-            output = {**chunk.for_loss, **Output.of(output, self._spec).arguments}
-        return without_rows(output, self._spec) if chunk.is_filler else output
+            output = {**microbatch.for_loss, **Output.of(output, self._spec).arguments}
+        return without_rows(output, self._spec) if microbatch.is_filler else output
 
     def _of_two_towers(self, output: Any) -> tuple[Tensor | None, ...]:
         if output.text_embeds is None and self._spec:  # a microbatch of `once`

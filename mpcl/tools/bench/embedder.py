@@ -23,7 +23,7 @@ with needs_extra("sentence-transformers"):
 
     from mpcl.integrations import sentence_transformers as ours
 
-MODEL, MINI_BATCH, ONE_LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 48
+MODEL, MICROBATCH, ONE_LENGTH = "sentence-transformers/all-MiniLM-L6-v2", 32, 48
 
 
 def docstring_pairs(count: int) -> dict[str, list[str]]:
@@ -54,7 +54,7 @@ def _table(
     model, data = theirs.SentenceTransformer(MODEL, device=str(device)), Dataset.from_dict(pairs)
     model.max_seq_length = length or model.max_seq_length
     uncached = losses.MultipleNegativesRankingLoss(model)
-    cached = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=MINI_BATCH)
+    cached = losses.CachedMultipleNegativesRankingLoss(model, mini_batch_size=MICROBATCH)
     contenders: dict[str, Any] = {
         "its cached loss": (theirs, cached, {}),
         "its uncached loss": (theirs, uncached, {}),
@@ -67,7 +67,7 @@ def _table(
     for name in list(steps):
         # The cached loss holds one microbatch's graph, and the uncached all of them. The factor is
         # for the other column and the allocator's slack.
-        needed = 2 * max(peaks.values(), default=0) * len(data) / MINI_BATCH
+        needed = 2 * max(peaks.values(), default=0) * len(data) / MICROBATCH
         if "uncached" in name and needed > free_bytes(device):
             del steps[name]
             yield f"{name} would not fit in memory. Try fewer --rows."

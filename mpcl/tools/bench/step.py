@@ -19,7 +19,7 @@ from mpcl.tools.bench import meters
 from mpcl.tools.bench.report import Record
 from mpcl.tools.bench.towers import Towers
 
-Chunks = Sequence[dict[str, Tensor]]
+Microbatches = Sequence[dict[str, Tensor]]
 # The largest difference from one graph's gradient, relative to its norm.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _LOSS = mpcl.SigLipLoss(group="local")
@@ -76,7 +76,7 @@ def measure(model: Towers, rows: int, microbatches: int, repeats: int) -> list[R
     return [{**setting, "dtype": dtype, **record} for record in records.values()]
 
 
-def _ways(model: Towers, pairs: Chunks) -> list[Way]:
+def _ways(model: Towers, pairs: Microbatches) -> list[Way]:
     images, texts = ([{name: x[name]} for x in pairs] for name in ("images", "texts"))
     half = len(pairs) // 2
     with Graph(model.bias.device, model.buffers()) as graph:
@@ -87,8 +87,8 @@ def _ways(model: Towers, pairs: Chunks) -> list[Way]:
     frozen.image.requires_grad_(False)
     recomputed.recomputes = True
 
-    def ours(name: str, model: Towers, chunks: Chunks = pairs, **options: Any) -> Way:
-        return Way(name, partial(mpcl.cached_backward, model, _LOSS, chunks, **options), model)
+    def ours(name: str, model: Towers, given: Microbatches = pairs, **options: Any) -> Way:
+        return Way(name, partial(mpcl.cached_backward, model, _LOSS, given, **options), model)
 
     def common(prefix: str, model: Towers) -> list[Way]:
         return [
@@ -108,15 +108,15 @@ def _ways(model: Towers, pairs: Chunks) -> list[Way]:
     ]
 
 
-def _accumulate(model: Towers, pairs: Chunks) -> None:
+def _accumulate(model: Towers, pairs: Microbatches) -> None:
     """The step that mpcl is compared with. Its negatives are only one microbatch."""
-    for chunk in pairs:
-        (reference.siglip_loss(**_wide(model(**chunk))) / len(pairs)).backward()
+    for microbatch in pairs:
+        (reference.siglip_loss(**_wide(model(**microbatch))) / len(pairs)).backward()
 
 
-def _one_graph(model: Towers, pairs: Chunks) -> None:
+def _one_graph(model: Towers, pairs: Microbatches) -> None:
     """The right gradient in one pass, which keeps every microbatch's activations."""
-    outputs = [_wide(model(**chunk)) for chunk in pairs]
+    outputs = [_wide(model(**microbatch)) for microbatch in pairs]
     joined: Any = {name: torch.cat([x[name] for x in outputs]) for name in _LOSS.positional[:2]}
     reference.siglip_loss(**outputs[0] | joined).backward()
 

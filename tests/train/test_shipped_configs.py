@@ -113,8 +113,8 @@ def test_minilm_learns_on_wordnet_and_its_export_loads(tmp_path):
     write_wordnet(tmp_path)
     data = [f"data.{split}={tmp_path / split}.jsonl" for split in ("train", "eval")]
     config = ROOT / "configs/laptop_retrieval.yaml"
-    train(tmp_path, *data, "steps=12", config=config, timeout=590)
-    untrained, trained = first_and_last(tmp_path, "recall@5")
+    train(tmp_path, *data, config=config, timeout=590)
+    untrained, trained = first_and_last(tmp_path, "recall@1")
     assert trained > untrained + 0.03
 
     text = AutoTokenizer.from_pretrained(tmp_path / "encoder")("a word", return_tensors="pt")

@@ -69,8 +69,9 @@ class NemoJob(Job):
             ddp_config=DistributedDataParallelConfig(),
         )
         self.parallel.init_model_parallel()
+        self.wrappers = self.model  # NeMo has given each its DDP
 
-    def _wrapped(self, stage):
+    def wrap(self, stage, _):
         return Module(stage, *self.module_options)
 
     def _through_nemo(self, *, data_iterator, forward_only, **given):

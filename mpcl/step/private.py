@@ -222,8 +222,8 @@ def reset_reducer(ddp: DistributedDataParallel) -> None:
 STATE_NAMES = "_pre_backward _root_post_backward_final_callback"
 UNIT_NAMES = """
     _post_forward_indices _record_post_forward _training_state comm_ctx device fsdp_params
-    force_sum_reduction_for_comms gradient_divide_factor is_sharded mesh_info mp_policy
-    post_backward pre_forward reduce_grads reshard reshard_after_backward
+    gradient_divide_factor is_sharded mesh_info mp_policy post_backward pre_forward reduce_grads
+    reshard reshard_after_backward
 """
 
 

@@ -154,6 +154,8 @@ class Shards:
         self.roots = list(_outermost(model))
         self._modules = [m for root in self.roots for m in root.modules() if _is_sharded(m)]
         self.units = list(dict.fromkeys(x for m in self._modules for x in private.fsdp_units(m)))
+        for module in self._modules:
+            average_by_sums(module)
         # A forward without a backward, as in evaluation, leaves the root whole.
         self.reshard()
         self._parameters = [p for unit in self.units for p in unit.fsdp_params]
@@ -205,8 +207,6 @@ class Shards:
                 for wrapper in (pre_forward, post_backward):
                     method = functools.partial(wrapper, index, getattr(unit, wrapper.__name__))
                     stack.enter_context(patched(unit, wrapper.__name__, method))
-                if unit.device.type == "cpu":  # torch 2.8's gloo sums when it is asked to average
-                    stack.enter_context(patched(unit, "force_sum_reduction_for_comms", True))
             for module in self._modules:
                 if module is not skip:
                     stack.enter_context(copying_outputs(module))
@@ -270,6 +270,12 @@ class Shards:
                 p.unsharded_param.grad = torch.zeros_like(p.unsharded_param)
                 self._zeroed.add(p)
         return True
+
+
+def average_by_sums(module: Any) -> None:
+    """For an FSDP2 module on the CPU: torch 2.8's gloo sums when it is asked to average."""
+    if _is_sharded(module) and any(x.device.type == "cpu" for x in private.fsdp_units(module)):
+        module.set_force_sum_reduction_for_comms(True)
 
 
 def _has_grad(parameter: Any) -> bool:

@@ -16,6 +16,7 @@ from transformers import Trainer
 from mpcl.extras import require
 from mpcl.step import patched
 from mpcl.step.private import own_parameters, uncompiled
+from mpcl.step.wrappers import average_by_sums
 
 PRIVATE_NAMES = """
     _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _prepare_for_training _save
@@ -53,6 +54,7 @@ class ShardingTrainer(Trainer):
             self.model._is_accelerate_prepared = False
         with shardable(self.model) if self.is_fsdp_enabled else nullcontext():
             prepared = super()._prepare_for_training(*args, **kwargs)
+        self.model.apply(average_by_sums)  # also for a loss that runs batch by batch
         if self.is_deepspeed_enabled:
             engine = self.model_wrapped
             engine.clip_fp32_gradients = partial(_clip_with_scalars, engine)

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import sys
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("DS_ACCELERATOR", "cpu")
@@ -31,3 +32,12 @@ def pytest_collection():
 
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton's bindings report a leak at exit
+
+
+@pytest.fixture(autouse=True)
+def no_watch_outlives_its_test():
+    """A loss that never met its model leaves a global hook, which later ranks would inherit."""
+    yield
+    if finder := sys.modules.get("mpcl.integrations.megatron.finder"):
+        finder._watch.stop()
+        finder._watch.seen = None

@@ -202,13 +202,13 @@ class Step:
         )
 
     def check_weights(
-        self, replicated: Mapping[str, Tensor], axes: Sequence[GroupLike], remedy: str
+        self, replicated: Callable[[], Mapping[str, Tensor]], axes: Sequence[GroupLike], remedy: str
     ) -> None:
         """After `start`. Only in a model's first step, since rounding may part them later."""
         if self._spans["audit"].high == Audit.FIRST:
             with self._together():
                 groups = [resolve(axis, self.objective.timeout) for axis in axes]
-                self.checks.weights(replicated, groups, remedy)
+                self.checks.weights(replicated(), groups, remedy)
 
     # 2. The first pass.
 

@@ -249,7 +249,7 @@ class _Call:
     def check_weights(self, step: Step) -> None:
         """Unlike torch's DDP, Megatron's does not copy rank 0's weights."""
         step.check_weights(
-            replicated_weights(self.modules.replicated),
+            lambda: replicated_weights(self.modules.replicated),
             [self._groups.dp, self._groups.cp],
             "Build the model and its head from one seed on all replicas, or call "
             "broadcast_params() on Megatron's DDP before you make the optimizer.",
